@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['EncoderClassifier', 'load_encoder']
 
-# %% ../nbs/05_encoder_training.ipynb #f3beb20a
+# %% ../nbs/05_encoder_training.ipynb #2030102e
 import copy
 import math
 from collections.abc import Callable, Sequence
@@ -45,15 +45,11 @@ from .lib.settings.training import EncoderTraining
 from .lib.store import Json
 from .lib.study import Study
 from .lib.tuning import Prune, Search, combined_score, run_searches
+from .lib.unpadded import hidden_states
 from .summarization import add_context
 
-# %% ../nbs/05_encoder_training.ipynb #40b806e5
+# %% ../nbs/05_encoder_training.ipynb #ecb7f436
 Padded = tuple[Tensor, Tensor]  # token ids, and a mask that is true for real tokens
-
-
-def read(encoder: Any, text: Padded) -> Tensor:
-    hidden: Tensor = encoder(input_ids=text[0], attention_mask=text[1].long()).last_hidden_state
-    return hidden
 
 
 class AttentionPooling(nn.Module):
@@ -65,7 +61,7 @@ class AttentionPooling(nn.Module):
         self.classifier = nn.Sequential(nn.Dropout(dropout), nn.Linear(width, 2))
 
     def forward(self, text: Padded) -> Any:
-        h = read(self.encoder, text)
+        h = hidden_states(self.encoder, *text)
         a = self.importance(h).float().masked_fill(~text[1][..., None], -math.inf).softmax(dim=1)
         return self.classifier((a * h).sum(dim=1))
 
@@ -75,7 +71,7 @@ def pad(texts: Sequence[list[int]], pad_id: int, device: str = "cpu") -> Padded:
     ids = nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids in texts], batch_first=True, padding_value=pad_id)
     return ids.to(device), (torch.arange(ids.shape[1]) < lengths[:, None]).to(device)
 
-# %% ../nbs/05_encoder_training.ipynb #6af78306
+# %% ../nbs/05_encoder_training.ipynb #0635c5d7
 class CrossAttentionFusion(nn.Module):
     def __init__(self, encoder: Any, dropout: float, heads: int) -> None:
         super().__init__()
@@ -89,8 +85,8 @@ class CrossAttentionFusion(nn.Module):
         )
 
     def forward(self, claim: Padded, context: Padded) -> Any:
-        q = read(self.claim_encoder, claim)[:, :1]
-        c = read(self.context_encoder, context)
+        q = hidden_states(self.claim_encoder, *claim)[:, :1]
+        c = hidden_states(self.context_encoder, *context)
         u, _ = self.attention(q, c, c, key_padding_mask=~context[1], need_weights=False)
         return self.classifier(torch.cat([q, u], dim=2)[:, 0])
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/02_ner.ipynb #c9f8d83d
+# %% ../nbs/02_ner.ipynb #dd009569
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,12 +12,16 @@ from typing import Any
 
 import emoji
 import pandas as pd
+import torch
 from wordcloud import STOPWORDS
 
 from .data import clean_text
 from .lib.chat import Chat
+from .lib.cpu_linear import pack_linears
 from .lib.errors import Failure, status_of
-from .lib.hardware import choose_hardware
+from .lib.hardware import Hardware, choose_hardware
+from .lib.hub import Checkpoint
+from .lib.int8 import use_int8
 from .lib.loading import classify, load_pretrained
 from .lib.prompts import render
 from .lib.results import require_output
@@ -46,7 +50,7 @@ def join_tags(words: Iterable[Span]) -> list[Span]:
         previous = kind
     return spans
 
-# %% ../nbs/02_ner.ipynb #0062d83f
+# %% ../nbs/02_ner.ipynb #e59c0f22
 def tag(model: Any, tokenizer: Any, texts: list[str]) -> Iterator[tuple[int, list[Span]]]:
     parts = tokenizer(texts, truncation=True, return_overflowing_tokens=True)
     owners = parts["overflow_to_sample_mapping"]
@@ -61,9 +65,16 @@ def tag(model: Any, tokenizer: Any, texts: list[str]) -> Iterator[tuple[int, lis
             yield owner, join_tags(sorted(words.pop(owner, [])))
 
 
-def _tag(study: Study, requests: list[Json]) -> Iterator[tuple[int, list[Span]]]:
-    checkpoint, hardware = study.checkpoint(study.profile.ner.model), choose_hardware(study.profile)
+def load_tagger(checkpoint: Checkpoint, hardware: Hardware) -> tuple[Any, Any]:
     model, tokenizer = load_pretrained("AutoModelForTokenClassification", checkpoint, hardware)
+    if hardware.dtype == torch.bfloat16:
+        use_int8(model.base_model)
+    pack_linears(model)
+    return model, tokenizer
+
+
+def _tag(study: Study, requests: list[Json]) -> Iterator[tuple[int, list[Span]]]:
+    model, tokenizer = load_tagger(study.checkpoint(study.profile.ner.model), choose_hardware(study.profile))
     return tag(model, tokenizer, [request["text"] for request in requests])
 
 

@@ -29,11 +29,15 @@ from .lib.study import Study, provenance
 from .ner import ask_for_entities, whole_words
 from .retrieval import Candidates, search_entities
 
-# %% ../nbs/07_rave_evaluation.ipynb #30077441
+# %% ../nbs/07_rave_evaluation.ipynb #d485bc17
+def shortened(hit: Hit, max_words: int) -> Hit:
+    return Hit(hit.title, " ".join(hit.text.split()[:max_words]), hit.url)
+
+
 def interleave(candidates: Candidates, max_words: int) -> list[Hit]:
     pool: dict[str, Hit] = {}
     for hit in filter(None, (hit for rank in zip_longest(*candidates.values()) for hit in rank)):
-        pool.setdefault(hit.url, Hit(hit.title, " ".join(hit.text.split()[:max_words]), hit.url))
+        pool.setdefault(hit.url, shortened(hit, max_words))
     return list(pool.values())
 
 # %% ../nbs/07_rave_evaluation.ipynb #a111e680

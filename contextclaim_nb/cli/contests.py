@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/contests.ipynb #9b48ea93
+# %% ../../nbs/cli/contests.ipynb #040b06ca
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -25,17 +25,17 @@ from contextclaim_nb.encoder_training import (
     tokenize,
     train_pass,
 )
-from ..lib.causal import load_causal_lm, prompt_ids
+from ..lib.causal import prompt_ids
 from ..lib.errors import Failure
 from ..lib.files import atomic, shipped
 from ..lib.hardware import Hardware, choose_hardware
 from ..lib.loading import load_pretrained, quiet_transformers
-from ..lib.local_chat import answer, option_tokens
+from ..lib.local_chat import answer, load_chat_model, option_tokens
 from ..lib.settings.base import short_name
 from ..lib.settings.training import EncoderTraining
 from ..lib.study import Study, data_folder
-from ..ner import tag
-from ..rave_evaluation import LABELS, Evidence, Snippet, decision_prompt, rave_methods
+from ..ner import load_tagger, tag
+from ..rave_evaluation import LABELS, Evidence, Snippet, decision_prompt, rave_methods, shortened
 from ..retrieval import retrieve
 from ..summarization import summary_prompt
 
@@ -112,16 +112,16 @@ def training(study: Study, model: str, rows: pd.DataFrame) -> Contest:
     measure = "mean gap in probability afterwards (shuffle and dropout differ)"
     return Contest("training", short_name(model), len(rows), ways, measure, mean_gap, probabilities)
 
-# %% ../../nbs/cli/contests.ipynb #734c9132
+# %% ../../nbs/cli/contests.ipynb #ffec73a4
 def ner(study: Study, texts: list[str]) -> Contest:
-    load = partial(load_pretrained, "AutoModelForTokenClassification", study.checkpoint(study.profile.ner.model))
+    checkpoint = study.checkpoint(study.profile.ner.model)
 
     def ours(hardware: Hardware) -> Callable[[], Any]:
-        model, tokenizer = load(hardware)
+        model, tokenizer = load_tagger(checkpoint, hardware)
         return lambda: {(at, *span) for at, spans in tag(model, tokenizer, texts) for span in spans}
 
     def stock(hardware: Hardware) -> Callable[[], Any]:
-        model, tokenizer = load(hardware)
+        model, tokenizer = load_pretrained("AutoModelForTokenClassification", checkpoint, hardware)
         tagger = quiet_transformers().pipeline("ner", model, tokenizer=tokenizer, aggregation_strategy="first")
         return lambda: {
             (at, e["start"], e["end"], e["entity_group"]) for at, text in enumerate(texts) for e in tagger(text)
@@ -133,7 +133,7 @@ def ner(study: Study, texts: list[str]) -> Contest:
     name = short_name(study.profile.ner.model)
     return Contest("ner", name, len(texts), _ways(study, ours, stock), "share of entities the same", shared, set)
 
-# %% ../../nbs/cli/contests.ipynb #3b5d7cd7
+# %% ../../nbs/cli/contests.ipynb #ab3b5293
 def _chat_ways(
     study: Study, chat: str, prompts: list[str], task: dict[str, Any], alone: Callable[..., Any]
 ) -> dict[str, Way]:
@@ -141,7 +141,10 @@ def _chat_ways(
     settings = study.profile.chat[chat]
 
     def way(batched: bool, hardware: Hardware) -> Callable[[], Any]:
-        model, tokenizer = load_causal_lm(study.checkpoint(settings.model), hardware, quantize=False)
+        load = (
+            partial(load_chat_model, settings=settings) if batched else partial(load_pretrained, "AutoModelForCausalLM")
+        )
+        model, tokenizer = load(study.checkpoint(settings.model), hardware)
         tokens = [prompt_ids(tokenizer, prompt) for prompt in prompts]
         if batched:
             return lambda: dict(answer(model, tokenizer, tokens, [task] * len(tokens), settings.batch_size))
@@ -189,7 +192,7 @@ def decisions(study: Study, chat: str, prompts: list[str]) -> Contest:
     name = short_name(study.profile.chat[chat].model)
     return Contest("decisions", name, len(prompts), ways, "mean gap in probability", mean_gap, probabilities)
 
-# %% ../../nbs/cli/contests.ipynb #c893f625
+# %% ../../nbs/cli/contests.ipynb #ad6b0bd1
 def prompts_for(study: Study, texts: list[str]) -> tuple[list[str], list[str]]:
     "A summary prompt and a RAVE prompt for each text that has extracts."
     found = [
@@ -198,7 +201,8 @@ def prompts_for(study: Study, texts: list[str]) -> tuple[list[str], list[str]]:
         if isinstance(base, list) and base
     ]
     method, context = rave_methods(study.profile.rave)["RAVE"], study.profile.contexts["summary"]
-    pools = [Evidence([Snippet(extract.hit, extract.score, 1.0) for extract in base], {}) for _, base in found]
+    words = study.profile.rave.snippet_words
+    pools = [Evidence([Snippet(shortened(each.hit, words), each.score, 1.0) for each in base], {}) for _, base in found]
     decide = [str(decision_prompt(study, text, pool, method)) for (text, _), pool in zip(found, pools, strict=True)]
     return [summary_prompt(study, context, *pair) for pair in found], decide
 

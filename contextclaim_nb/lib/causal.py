@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/causal.ipynb #e9837cac
+# %% ../../nbs/lib/causal.ipynb #22e38f35
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,18 +13,22 @@ from typing import Any, Protocol
 
 import torch
 
+from .cpu_attention import use_cpu_attention
 from .hardware import Hardware, batches_by_length, nf4, token_batches
 from .hub import Checkpoint
 from .loading import load_pretrained
 
-# %% ../../nbs/lib/causal.ipynb #51235eb3
+# %% ../../nbs/lib/causal.ipynb #18fcbc59
 Tokens = list[int]
 
 
 def load_causal_lm(checkpoint: Checkpoint, hardware: Hardware, quantize: bool) -> tuple[Any, Any]:
     "A model and its tokenizer."
     options = {"quantization_config": nf4(hardware)} if quantize else {}
-    return load_pretrained("AutoModelForCausalLM", checkpoint, hardware, **options)
+    model, tokenizer = load_pretrained("AutoModelForCausalLM", checkpoint, hardware, **options)
+    if hardware.device == "cpu":
+        use_cpu_attention(model)
+    return model, tokenizer
 
 
 def prompt_ids(tokenizer: Any, prompt: str) -> Tokens:

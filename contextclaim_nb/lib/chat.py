@@ -17,7 +17,7 @@ from .spending import Ledger
 from .store import Json
 from .study import Study
 
-# %% ../../nbs/lib/chat.ipynb #0efbc888
+# %% ../../nbs/lib/chat.ipynb #021c2126
 class ChatModel(Protocol):
     def replies(self, requests: list[Json]) -> Iterator[tuple[int, Json | Failure]]:
         "Each request's position and reply, in any order."
@@ -28,7 +28,8 @@ def _identity(study: Study, name: str) -> Json:
     settings = study.profile.chat[name]
     if settings.service == "openai":
         return server_identity(settings)
-    return study.model_identity(settings.model) | {"quantize": settings.quantize}
+    int8 = {"int8": True} if settings.int8 else {}  # left out when off, so that stored replies keep their keys
+    return study.model_identity(settings.model) | {"quantize": settings.quantize} | int8
 
 
 def _open(study: Study, name: str) -> ChatModel:

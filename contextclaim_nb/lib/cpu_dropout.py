@@ -3,13 +3,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/cpu_dropout.ipynb #c3b59dc2
-from typing import Any
-
+# %% ../../nbs/lib/cpu_dropout.ipynb #82462b87
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/lib/cpu_dropout.ipynb #222d85fa
+# %% ../../nbs/lib/cpu_dropout.ipynb #57b1be9a
 def drop(x: Tensor, rate: float) -> Tensor:
     bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
     keep = bits.view(torch.int16)[: x.numel()].view(x.shape) >= int(rate * 2**16) - 2**15
@@ -20,27 +18,8 @@ class QuickDropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         return drop(x, self.p) if self.training and self.p else x
 
-# %% ../../nbs/lib/cpu_dropout.ipynb #55dd4309
-def attend(
-    layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scaling: float, **options: Any
-) -> Any:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    if not dropout:
-        return sdpa_attention_forward(layer, q, k, v, mask, scaling=scaling, **options)
-    weights = (q * scaling) @ k.transpose(2, 3)
-    if mask is not None:
-        weights = weights + torch.zeros_like(mask, dtype=weights.dtype).masked_fill_(~mask, -torch.inf)
-    return (drop(weights.softmax(dim=-1), dropout) @ v).transpose(1, 2), None
-
 
 def use_quick_dropout(network: nn.Module) -> None:
-    from transformers import AttentionInterface, AttentionMaskInterface, BertModel, RobertaModel
-
-    AttentionInterface.register("quick_dropout", attend)
-    AttentionMaskInterface.register("quick_dropout", AttentionMaskInterface()["sdpa"])
     for module in network.modules():
         if type(module) is nn.Dropout:
             module.__class__ = QuickDropout
-        elif isinstance(module, BertModel | RobertaModel):  # others may add terms to their attention
-            module.set_attn_implementation("quick_dropout")

@@ -26,7 +26,7 @@ from .settings.training import Trained
 from .store import Json
 from .study import Study, context_name, provenance
 
-# %% ../../nbs/lib/grid.ipynb #221b2da7
+# %% ../../nbs/lib/grid.ipynb #6afaece6
 Method = Literal["Baseline", "ContextClaim", "Context only"]
 EVALUATED = ("dev", "dev_test", "test")
 
@@ -34,7 +34,7 @@ EVALUATED = ("dev", "dev_test", "test")
 @dataclass(frozen=True)
 class Cell(ABC):
     family: ClassVar[str]  # encoder or decoder
-    version: ClassVar[int]  # raise it when a change to the code changes what is trained or predicted
+    version: ClassVar[int]  # raise it when a change to the code alters more than rounding and random draws
     learns_from: ClassVar[tuple[str, ...]]  # the splits that the trained model depends on
     memory_remedy: ClassVar[str]
     exported_as: ClassVar[str]  # module:class

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading.ipynb #ddb73393
+# %% ../../nbs/lib/loading.ipynb #b0a74992
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from .errors import InputError
 from .hardware import Hardware, free_memory, token_batches
 from .hub import Checkpoint
+from .unpadded import hidden_states
 
 # %% ../../nbs/lib/loading.ipynb #b2a050e3
 def quiet_transformers() -> Any:
@@ -37,12 +38,18 @@ def load_pretrained(auto_class: str, checkpoint: Checkpoint, hardware: Hardware,
         raise InputError(cause, "Check the model's name, the network and the free disk space.") from error
     return model.eval(), tokenizer
 
-# %% ../../nbs/lib/loading.ipynb #94b6a436
+# %% ../../nbs/lib/loading.ipynb #63245541
+def _logits(model: Any, batch: Any) -> Any:
+    if type(model).__name__ == "BertForTokenClassification":
+        return model.classifier(hidden_states(model.bert, batch["input_ids"], batch["attention_mask"].bool()))
+    return model(**batch).logits
+
+
 def classify(model: Any, tokenizer: Any, encoded: Any, batch_size: int = 32) -> Iterator[tuple[int, torch.Tensor]]:
     "The position and logits of each of the tokenised texts, in batches by length."
     inputs: Sequence[str] = [name for name in tokenizer.model_input_names if name in encoded]
     for positions in token_batches([len(ids) for ids in encoded["input_ids"]], batch_size, model.device):
         batch = tokenizer.pad({name: [encoded[name][at] for at in positions] for name in inputs}, return_tensors="pt")
         with torch.inference_mode():
-            logits = model(**batch.to(model.device)).logits.float().cpu()
+            logits = _logits(model, batch.to(model.device)).float().cpu()
         yield from zip(positions, logits, strict=True)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/local_chat.ipynb #40a10d71
+# %% ../../nbs/lib/local_chat.ipynb #7d334d67
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from .causal import Tokens, generate, load_causal_lm, option_probabilities, prompt_ids, shared_start
+from .cpu_linear import pack_linears
 from .errors import Failure, InputError
 from .hardware import Hardware
 from .hub import Checkpoint
+from .int8 import use_int8
 from .settings.chat import ChatSettings
 from .store import Json
 
@@ -86,7 +88,15 @@ def answer(
         for at, tokens, cut in generate(model, prompts, _stop_ids(model, tokenizer), task["max_tokens"], size, guides):
             yield at, _written_reply(tokenizer.decode(tokens, skip_special_tokens=True).strip(), cut, task["task"])
 
-# %% ../../nbs/lib/local_chat.ipynb #c615c80b
+# %% ../../nbs/lib/local_chat.ipynb #6a0fa717
+def load_chat_model(checkpoint: Checkpoint, hardware: Hardware, settings: ChatSettings) -> tuple[Any, Any]:
+    model, tokenizer = load_causal_lm(checkpoint, hardware, settings.quantize)
+    if settings.int8 and hardware.dtype == torch.bfloat16:
+        use_int8(model.base_model)
+    pack_linears(model.base_model)
+    return model, tokenizer
+
+
 class LocalChat:
     "The model is in memory only while it answers."
 
@@ -95,7 +105,7 @@ class LocalChat:
 
     def replies(self, requests: list[Json]) -> Iterator[tuple[int, Json | Failure]]:
         "Answer requests that differ only in their prompts and schemas."
-        model, tokenizer = load_causal_lm(self.checkpoint, self.hardware, self.settings.quantize)
+        model, tokenizer = load_chat_model(self.checkpoint, self.hardware, self.settings)
         if not tokenizer.chat_template:
             raise InputError(f"{self.checkpoint.path} has no chat template.", "Use an instruction-tuned model.")
         prompts = [prompt_ids(tokenizer, request["prompt"]) for request in requests]

@@ -26,7 +26,7 @@ def _variable_name(name: str) -> str:
         raise ValueError("give the name of an environment variable, in capitals, and not the key itself")
     return name
 
-# %% ../../../nbs/lib/settings/chat.ipynb #c3bfe708
+# %% ../../../nbs/lib/settings/chat.ipynb #ae0dc750
 class ChatSettings(Settings):
     service: Literal["local", "openai"] = "local"  # transformers in this process, or any OpenAI-compatible server
     model: str  # a Hub name (optionally name@revision), a folder, or the server's name for the model
@@ -34,6 +34,7 @@ class ChatSettings(Settings):
     # Local models
     batch_size: PositiveInt = 16
     quantize: bool = False  # load the weights as 4-bit NF4
+    int8: bool = False  # multiply in 8 bits where a CPU would use bf16: faster, and a little less exact
 
     # Servers
     base_url: Annotated[str, AfterValidator(_plain_address)] = ""  # empty for OpenAI itself
