@@ -23,18 +23,21 @@ from .lib.study import Study, provenance
 from .ner import find_entities
 from .rave_evaluation import CONTENT, Method, Trial, rave_methods
 
-# %% ../nbs/08_ablations.ipynb #33f982f8
+# %% ../nbs/08_ablations.ipynb #34127efc
 def domains(study: Study) -> dict[str, Study]:
-    "The study as it is, and with the speeches in the place of the posts."
+    "The study as it is, and with the speeches, if it has any, in the place of the posts."
     data = study.profile.data
+    if len(data.names) == 1:
+        return {"posts": study}
     swapped = data.model_copy(update={"posts": data.speeches, "speeches": data.posts})
     return {"posts": study, "speeches": replace(study, profile=study.profile.model_copy(update={"data": swapped}))}
 
 
 def with_other_test(study: Study, caps: Rows | None = None) -> pd.DataFrame:
     "Every split of the dataset that is trained on, and the test split of the other."
-    other = study_posts(domains(study)["speeches"], caps).query("split == 'test'")
-    return pd.concat([study_posts(study, caps), other], ignore_index=True).assign(context="", status="ok")
+    own, *other = (study_posts(source, caps) for source in domains(study).values())
+    rows = pd.concat([own, *(rows.query("split == 'test'") for rows in other)], ignore_index=True)
+    return rows.assign(context="", status="ok")
 
 # %% ../nbs/08_ablations.ipynb #db370368
 def simple_predictions(study: Study) -> Iterator[tuple[System, pd.DataFrame, Json]]:
@@ -64,10 +67,11 @@ def run_simple_baselines(study: Study) -> None:
             seconds, started = round(time.monotonic() - started, 1), time.monotonic()
             save(system, study.profile.seeds[0], rows, provenance(study, **about, seconds=seconds))
 
-# %% ../nbs/08_ablations.ipynb #4c4f97a2
+# %% ../nbs/08_ablations.ipynb #8d5a5db0
 def transfer_cells(study: Study) -> list[EncoderCell]:
     encoders = study.profile.encoders
     cells = [cell for cell in EncoderCell.grid(study) if encoders[cell.entry].cross_domain and not cell.context]
+    cells = cells if len(study.profile.data.names) > 1 else []
     return [replace(cell, rows=with_other_test(study, encoders[cell.entry].rows)) for cell in cells]
 
 # %% ../nbs/08_ablations.ipynb #386343bb

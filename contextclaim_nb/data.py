@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['clean_text', 'load_claims']
 
-# %% ../nbs/01_data.ipynb #dffd3541
+# %% ../nbs/01_data.ipynb #3ab3059d
 import html
 import re
 from collections.abc import Iterator
@@ -14,9 +14,11 @@ from pathlib import Path
 import emoji
 import pandas as pd
 
-from .lib.datasets import read_dataset
+from .lib.datasets import read_dataset, tidy
 from .lib.files import digest
+from .lib.own_dataset import read_own_dataset
 from .lib.settings.base import Rows
+from .lib.settings.data import DatasetSettings
 from .lib.study import Study, data_folder
 
 # %% ../nbs/01_data.ipynb #509ed4ce
@@ -27,23 +29,43 @@ def clean_text(text: str) -> str:
     text = re.sub(r"(?<!\w)[@#]+(?=\w)", "", text)
     return " ".join(re.sub(r"#(?=\w)", " ", text).split())
 
-# %% ../nbs/01_data.ipynb #0c08173a
+# %% ../nbs/01_data.ipynb #ee6d4234
+def _cleaned(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(clean=rows["text"].map(clean_text))[["dataset", "split", "id", "text", "clean", "gold"]]
+
+
 @cache
 def _load(dataset: str, data_dir: Path) -> pd.DataFrame:
-    rows = read_dataset(dataset, data_dir)
-    return rows.assign(clean=rows["text"].map(clean_text))[["dataset", "split", "id", "text", "clean", "gold"]]
+    return _cleaned(read_dataset(dataset, data_dir))
+
+
+@cache
+def _load_own(dataset: str, settings: DatasetSettings, _modified: tuple[int, ...]) -> pd.DataFrame:
+    return _cleaned(tidy(dataset, read_own_dataset(dataset, settings)))
 
 # %% ../nbs/01_data.ipynb #d16456a0
 def load_claims(dataset: str, data_dir: str | Path | None = None) -> pd.DataFrame:
     "A dataset as `dataset, split, id, text, clean, gold`. CT22 and PoliClaim are downloaded if `data_dir` lacks them."
     return _load(dataset, data_folder(data_dir)).copy()
 
-# %% ../nbs/01_data.ipynb #0b5d0712
+# %% ../nbs/01_data.ipynb #a8452b8c
+def study_claims(study: Study, *datasets: str) -> pd.DataFrame:
+    "These datasets whole, or else all that the study uses. They may be the profile's own."
+    parts = []
+    for name in datasets or study.profile.data.names:
+        if own := study.profile.datasets.get(name):
+            modified = tuple(path.stat().st_mtime_ns for path in own.paths().values() if path.exists())
+            parts.append(_load_own(name, own, modified))
+        else:
+            parts.append(_load(name, study.data_dir))
+    return pd.concat(parts, ignore_index=True)
+
+
 def example_post() -> pd.DataFrame:
     "The one sample post that all the notebooks follow."
     return load_claims("sample_posts").head(1)
 
-# %% ../nbs/01_data.ipynb #11a8850d
+# %% ../nbs/01_data.ipynb #e9565cfa
 def cap_rows(rows: pd.DataFrame, cap: int | None) -> pd.DataFrame:
     "At most `cap` of the rows, in their own order."
     if cap is None or len(rows) <= cap:
@@ -57,22 +79,22 @@ def cap_rows(rows: pd.DataFrame, cap: int | None) -> pd.DataFrame:
 def study_posts(study: Study, caps: Rows | None = None) -> pd.DataFrame:
     "The posts that ContextClaim's stages use, within the profile's caps and a stage's own."
     parts = []
-    for split, rows in load_claims(study.profile.data.posts, study.data_dir).groupby("split", sort=False):
+    for split, rows in study_claims(study, study.profile.data.posts).groupby("split", sort=False):
         limits = [getattr(source, str(split), None) for source in (study.profile.data.rows, caps)]
         parts.append(cap_rows(rows, min(filter(None, limits), default=None)))
     return pd.concat(parts, ignore_index=True)
 
 
 def split_rows(study: Study, dataset: str, split: str, cap: int | None) -> pd.DataFrame:
-    claims = load_claims(dataset, study.data_dir)
+    claims = study_claims(study, dataset)
     return cap_rows(claims[claims["split"] == split], cap).reset_index(drop=True)
 
 
 def rave_test_rows(study: Study) -> pd.DataFrame:
     "The test posts and test sentences that RAVE's stages use."
-    data, caps = study.profile.data, study.profile.rave.rows
-    parts = [split_rows(study, data.posts, "test", caps.posts), split_rows(study, data.speeches, "test", caps.speeches)]
-    return pd.concat(parts, ignore_index=True)
+    caps = study.profile.rave.rows
+    datasets = zip(study.profile.data.names, (caps.posts, caps.speeches), strict=False)
+    return pd.concat([split_rows(study, name, "test", cap) for name, cap in datasets], ignore_index=True)
 
 # %% ../nbs/01_data.ipynb #61e4d028
 def split_counts(claims: pd.DataFrame) -> pd.DataFrame:

@@ -3,10 +3,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/09_error_analysis.ipynb #79c178ea
+# %% ../nbs/09_error_analysis.ipynb #afb1fce2
 import pandas as pd
 
-from .data import cap_rows, load_claims
+from .data import cap_rows, study_claims
 from .encoder_training import encoder_system, run_encoders
 from .lib.chat import Chat
 from .lib.errors import Failure, status_of
@@ -52,7 +52,7 @@ def shared_errors(predictions: pd.DataFrame) -> pd.DataFrame:
         "seeds_wrong", ascending=False, kind="stable", ignore_index=True
     )
 
-# %% ../nbs/09_error_analysis.ipynb #3732ed1b
+# %% ../nbs/09_error_analysis.ipynb #e3e9862c
 KINDS = {
     "promise": "a promise, plan or intention",
     "opinion": "an opinion worded as if it were a fact",
@@ -65,10 +65,7 @@ KINDS = {
 
 
 def with_text(study: Study, errors: pd.DataFrame) -> pd.DataFrame:
-    claims = pd.concat(
-        [load_claims(name, study.data_dir) for name in (study.profile.data.posts, study.profile.data.speeches)]
-    )
-    return errors.merge(claims[["dataset", "split", "id", "text"]], how="left", validate="many_to_one")
+    return errors.merge(study_claims(study)[["dataset", "split", "id", "text"]], how="left", validate="many_to_one")
 
 
 def label_kinds(study: Study, errors: pd.DataFrame) -> pd.DataFrame:

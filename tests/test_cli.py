@@ -4,12 +4,14 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from commands import COMMAND, contextclaim
 from scripted_openai import ScriptedOpenAI, error, prompt_of
 
+from contextclaim_nb.cli.estimate import work_left
 from contextclaim_nb.lib.files import shipped
 
 ENTITIES_ONLY = ["run", "--only", "ner", "--target", "sparsity", "--set", "chat.small.concurrency=1"]
@@ -94,3 +96,15 @@ def test_the_committed_figures_are_those_of_the_recorded_results(tmp_path):
     assert {path.name for path in drawn.iterdir()} == {path.name for path in committed.iterdir()}
     tables = [path.name for path in drawn.iterdir() if path.suffix in (".csv", ".md", ".tex")]  # pixels vary by machine
     assert [name for name in tables if (drawn / name).read_bytes() != (committed / name).read_bytes()] == []
+
+
+def test_the_estimate_counts_shared_work_once_and_misses_none(open_study):
+    def left(*settings, notebooks=("05_encoder_training",), targets=()):
+        study = replace(open_study(*settings), targets=targets)
+        work = work_left(study, notebooks)
+        return {what: sum(item.count for item in work if item.what == what) for what in ("summaries", "training")}
+
+    assert left("contexts.summary.enabled=false")["summaries"] == left()["summaries"] == 52
+    crossing = left(notebooks=["08_ablations"], targets=("cross_domain",))["training"]
+    both = left(notebooks=["06_lora_training", "08_ablations"], targets=("cross_domain", "table4"))["training"]
+    assert crossing == 2 * 2 * 2 * 24 and both == crossing + 2 * 8  # datasets, seeds, epochs, rows; two LoRA cells

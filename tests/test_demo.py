@@ -9,7 +9,7 @@ import nbformat
 import pytest
 from commands import COMMAND, contextclaim
 
-from contextclaim_nb.lib.catalog import ARTIFACTS
+from contextclaim_nb.lib.catalog import ARTIFACTS, OPTIONAL
 from contextclaim_nb.lib.files import shipped
 from contextclaim_nb.lib.results import Results
 
@@ -31,7 +31,7 @@ def test_every_cell_runs_and_every_table_and_figure_is_written(demo):
     cells = [cell for notebook in notebooks for cell in notebook.cells if cell.cell_type == "code"]
     assert len(notebooks) == 10 and all(cell.execution_count for cell in cells)
     assert [output.text for cell in cells for output in cell.outputs if output.get("name") == "stderr"] == []
-    for name in ARTIFACTS:
+    for name in ARTIFACTS.keys() - OPTIONAL:
         written = {path.suffix for path in (out / "figures").glob(f"{name}.*")}
         assert written >= {".csv", ".md", ".tex"} or written >= {".png", ".pdf"}, name
     assert str(out / "report.html") in done.stdout and "all-MiniLM-L6-v2" in done.stdout

@@ -9,7 +9,7 @@ import pytest
 from synthetic_results import answered, claims, empty_results, full_results, save_systems
 
 from contextclaim_nb.lib import figures, score_plots
-from contextclaim_nb.lib.catalog import ARTIFACTS
+from contextclaim_nb.lib.catalog import ARTIFACTS, OPTIONAL
 from contextclaim_nb.lib.errors import InputError
 from contextclaim_nb.lib.files import shipped
 from contextclaim_nb.lib.results import System
@@ -42,7 +42,7 @@ def run(tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize("name", ARTIFACTS)
+@pytest.mark.parametrize("name", [name for name in ARTIFACTS if name not in OPTIONAL])
 def test_every_file_is_written_and_says_what_its_numbers_are(run, name):
     files = {path.suffix: path.read_bytes().lower() for path in (run / "figures").glob(f"{name}.*")}
     assert set(files) == ({".csv", ".md", ".tex"} if name in figures.TABLES else {".png", ".pdf"})

@@ -61,3 +61,18 @@ def test_prompts_read_in_groups_and_ending_early_get_their_own_replies(seed, tmp
             torch.tensor([prompts[at]]), max_new_tokens=10, do_sample=False, eos_token_id=list(stops)
         )
         assert tokens == stock[0, len(prompts[at]) : None if cut else -1].tolist()
+
+
+@pytest.mark.parametrize("int8", ["false", "true"])
+def test_the_fastest_precision_stays_near_fp32(open_study, int8):
+    prompts = [f"Is this a fact? {text} Reply in JSON." for text in load_claims("sample_posts")["clean"][:6]]
+    fast, exact = (
+        [reply["probabilities"][0] for reply in Chat(study, "small").choose(prompts, "fact", ["Yes", "No"], 5, "test")]
+        for study in (open_study(f"chat.small.int8={int8}"), open_study("precision=fp32"))
+    )
+    assert fast == pytest.approx(exact, abs=0.06)
+
+
+def test_replies_stored_without_the_int8_setting_keep_their_keys(open_study):
+    assert set(Chat(open_study(), "small").identity) == {"model", "revision", "precision", "quantize"}
+    assert Chat(open_study("chat.small.int8=true"), "small").identity["int8"]

@@ -6,11 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
+from commands import run_cells
 
 ROOT = Path(__file__).parent.parent
 SUPPORTING = sorted(path for path in ROOT.glob("nbs/*/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+SUPPORTING.append(ROOT / "nbs" / "own_methods.ipynb")
 
 # A name here is a promise to every later release. Add to it on purpose, and never take away.
 PUBLIC = {
@@ -18,6 +19,8 @@ PUBLIC = {
     "summarization": {"add_context"},
     "encoder_training": {"EncoderClassifier", "load_encoder"},
     "lora_training": {"DecoderClassifier", "load_decoder"},
+    "report": {"write_report"},
+    "own_methods": {"add_method"},
     "lib.errors": {"ContextClaimError", "InputError", "ServiceError"},
     "lib.study": {"Study"},
 }
@@ -45,10 +48,6 @@ def test_the_public_names_are_the_promised_ones():
 
 @pytest.mark.parametrize("notebook", SUPPORTING, ids=lambda path: path.relative_to(ROOT / "nbs").as_posix())
 def test_a_supporting_notebooks_own_assertions_hold(notebook, tmp_path, monkeypatch):
-    "In this process: a kernel for each would spend minutes importing torch."
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for number, cell in enumerate(nbformat.read(notebook, 4).cells):
-        if cell.cell_type == "code":
-            exec(compile(cell.source, f"{notebook.name}, cell {number}", "exec"), names)
+    run_cells(notebook)
     assert list(tmp_path.iterdir()) == [], "an example left files behind"

@@ -35,6 +35,7 @@ def own_file(folder, frame):
 
 SAME_PREDICTIONS = {
     "clean": CLEAN,
+    "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
     "excel": "\ufeff" + CLEAN.replace(",", ";").replace("\n", "\r\n") + ";\r\n",
     "words": " ID , Label \n004,no\n003, YES\n\n002,Unverifiable\n001,TRUE\n000,1.00e+00",
     "checkthat": "topic\ttweet_id\tclass_label\trun_id\n"
@@ -66,7 +67,6 @@ BAD_FILES = {
     "Every label .* is empty": CLEAN.replace(",1", ",").replace(",0", ","),
     "no rows": "id,label\n",
     "Cannot read": "",
-    "UTF-8": CLEAN.encode("utf-16"),
 }
 
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/check.ipynb #06bc9adf
+# %% ../../nbs/cli/check.ipynb #b1130482
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,7 @@ import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from .estimate import Work, estimate, work_left
-from ..data import load_claims
+from ..data import study_claims
 from ..lib.errors import ContextClaimError
 from ..lib.executor import cluster_problems
 from ..lib.hardware import choose_hardware
@@ -106,13 +106,11 @@ def _describe(study: Study, work: Sequence[Work]) -> str:
     money = f"\nSpent so far: ${spent:.2f}. " + ("No spending cap." if cap is None else f"The run stops at ${cap:g}.")
     return f"Still to do (estimates):\n{table}" + (money if spent or totals["US dollars"] else "")
 
-# %% ../../nbs/cli/check.ipynb #b4e1dadc
+# %% ../../nbs/cli/check.ipynb #8cd90d86
 def check(study: Study, notebooks: Sequence[str]) -> tuple[list[str], str]:
     "Everything that would stop the run, and a description of the work left."
     data, work = study.profile.data, list[Work]()
-    problems = [
-        line for name in (data.posts, data.speeches) for line in _problems(partial(load_claims, name, study.data_dir))
-    ]
+    problems = [line for name in data.names for line in _problems(partial(study_claims, study, name))]
     sample = data.model_copy(update={"posts": "sample_posts", "speeches": "sample_speeches"})
     walked = (
         replace(study, profile=study.profile.model_copy(update={"data": sample, "frozen": None})) if problems else study

@@ -55,7 +55,7 @@ class Scope:
         "Whether the run has this notebook, and wants one of these targets from it."
         return any(name.startswith(f"{number:02}_") for name in self.notebooks) and self.study.wants(*targets)
 
-# %% ../../nbs/cli/estimate.ipynb #0053e347
+# %% ../../nbs/cli/estimate.ipynb #cb6d6615
 def _training(scope: Scope) -> Iterator[Work]:
     study, ablated = scope.study, scope.runs(8, "table9")
     cells = []
@@ -66,8 +66,8 @@ def _training(scope: Scope) -> Iterator[Work]:
     if ablated:
         cells += pending_encoders(study, context_only=True) + pending_decoders(study, context_only=True)
     if scope.runs(8, "cross_domain"):
-        sources = list(domains(study).values())[bool(cells) :]  # the posts' baselines may be counted already
-        cells += [cell for source in sources for cell in pending(source, transfer_cells(source))]
+        crossing = [cell for source in domains(study).values() for cell in pending(source, transfer_cells(source))]
+        cells += [cell for cell in crossing if cell not in cells]  # the posts' baselines may be counted already
     return (Work("training", "training", cell["model"], cell["examples"]) for cell in cells)
 
 
@@ -80,8 +80,13 @@ def _contextclaim(scope: Scope) -> Iterator[Work]:
         yield Work("tagging", "model", profile.ner.model, left)
         yield Work("Wikipedia searches", "search", profile.retrieval.search, left * SEARCHES_PER_TEXT)
         yield Work("embeddings", "model", profile.embedder, left)
-    for name, context in profile.contexts.items():
-        if summarises and context.enabled and context.kind != "extracts" and not context.shuffled:
+    enabled = {name: each for name, each in profile.contexts.items() if each.enabled and each.kind != "extracts"}
+    # A shuffled context reads the summaries of its unshuffled twin.
+    distinct = {
+        (each.kind, each.chat, each.max_words, each.max_tokens): name for name, each in reversed(enabled.items())
+    }
+    for name, context in enabled.items():
+        if summarises and name in distinct.values():
             left = int((add_context(study, posts, name)["status"] != "ok").sum())
             written = min(context.max_tokens, context.max_words)
             yield Work("summaries", "chat", context.chat, left, PROMPT_TOKENS + EXTRACT_TOKENS, written)

@@ -20,7 +20,8 @@ DATA, NER, RETRIEVAL, SUMMARIES = ("01_data",), ("02_ner",), ("03_retrieval",), 
 ENCODERS, DECODERS = ("05_encoder_training",), ("06_lora_training",)
 RAVE, ABLATIONS, ERRORS = ("07_rave_evaluation",), ("08_ablations",), ("09_error_analysis",)
 
-# %% ../../nbs/lib/catalog.ipynb #ac46b467
+# %% ../../nbs/lib/catalog.ipynb #ad9a197b
+OPTIONAL = ("own_scores", "own_comparisons")  # drawn only if a user has added a method
 EXPERIMENTS = NER + RETRIEVAL + ENCODERS + DECODERS + RAVE + ABLATIONS
 _SECTIONS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
     "Verdicts": {
@@ -28,6 +29,10 @@ _SECTIONS: dict[str, dict[str, tuple[str, tuple[str, ...]]]] = {
         "gains": ("What context adds to F1", RETRIEVAL + ENCODERS + DECODERS),
         "controls": ("Controls that the papers lack", RETRIEVAL + ENCODERS + DECODERS + ABLATIONS),
         "comparisons": ("The comparisons behind each verdict", EXPERIMENTS),
+    },
+    "Your own methods": {
+        "own_scores": ("Your methods among the other systems", ()),
+        "own_comparisons": ("Your methods against each of the others", ()),
     },
     "Main results": {
         "table4": ("ContextClaim Table 4: detection with and without context", RETRIEVAL + ENCODERS + DECODERS),

@@ -29,7 +29,7 @@ from contextclaim_nb.lib.comparisons import (
 from .published import SMALL_JUDGE, paper_dataset, published, published_floor
 from .saved import Saved
 
-# %% ../../nbs/lib/claims.ipynb #a4a6cfec
+# %% ../../nbs/lib/claims.ipynb #a8500402
 @dataclass(frozen=True)
 class Claim:
     text: str
@@ -40,6 +40,7 @@ class Claim:
     metric: str = "f1"
     holds: tuple[float, float] = (0, math.inf)
     needs_tiers: bool = False  # it is about credibility, which must then vary
+    general: bool = True  # false if it is about CT22 or PoliClaim themselves
 
 
 def _on_scores(
@@ -112,7 +113,7 @@ def with_and_without_entities(saved: Saved) -> Iterator[Comparison]:
             parts = [(1, row | {"labels": row["labels"][found > 0]}), (-1, row | {"labels": row["labels"][found == 0]})]
             yield Comparison(row["system"], parts, paired=False)
 
-# %% ../../nbs/lib/claims.ipynb #4ae21db3
+# %% ../../nbs/lib/claims.ipynb #64c90e1d
 TRAINED, TABLE4 = ("encoders", "decoders"), ("ContextClaim", "4")
 ALL_INPUTS = (*TRAINED, "encoders_context_only", "decoders_context_only")
 WITH_CLAIM = variants(("CC-G4o", "C-G4o"), ("CC-M", "C-M"))
@@ -139,7 +140,7 @@ CONTEXTCLAIM_CLAIMS = [
     ),
     Claim(
         "F1 falls 2 to 8 points from dev_test to test", "CC §5.1", "F1 on dev_test − on test",
-        *_on_scores(falls, TRAINED, *TABLE4), holds=(0.02, 0.08),
+        *_on_scores(falls, TRAINED, *TABLE4), holds=(0.02, 0.08), general=False,
     ),
     Claim(
         "Most errors are false Yeses", "CC §6", "Their share of the errors",
@@ -151,7 +152,7 @@ CONTEXTCLAIM_CLAIMS = [
     ),
 ]  # fmt: skip
 
-# %% ../../nbs/lib/claims.ipynb #0208d5ad
+# %% ../../nbs/lib/claims.ipynb #c99f9284
 RAVE_CLAIMS = [
     Claim(
         "RAVE beats Text-only, Rand-K and Search-K", "RAVE §4.1", "F1 of RAVE − each",
@@ -172,7 +173,7 @@ RAVE_CLAIMS = [
     ),
     Claim(
         "Missing entities explain the low PoliClaim recall", "RAVE §4.1", "Recall with an entity − without",
-        with_and_without_entities, lambda: math.nan, "recall",
+        with_and_without_entities, lambda: math.nan, "recall", general=False,
     ),
 ]  # fmt: skip
 CLAIMS = CONTEXTCLAIM_CLAIMS + RAVE_CLAIMS

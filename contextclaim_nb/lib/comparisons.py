@@ -15,9 +15,10 @@ from .effects import Effect, Term, effect
 from .published import dataset_name, published
 from .saved import Saved
 
-# %% ../../nbs/lib/comparisons.ipynb #8c297519
+# %% ../../nbs/lib/comparisons.ipynb #82204540
 Row = dict[str, Any]  # one system's scores on one split
 HELD_OUT = ("dev_test", "test")
+SEEDED = ("encoder", "decoder", "own")  # the families whose results depend on a seed
 
 
 @dataclass(frozen=True)
@@ -116,14 +117,14 @@ def falls(rows: Sequence[Row]) -> Iterator[Comparison]:
         if row["split"] == "dev_test" and row["system"] in tested:
             yield Comparison(row["system"], [(1, row), (-1, tested[row["system"]])], paired=False)
 
-# %% ../../nbs/lib/comparisons.ipynb #2dcc0708
+# %% ../../nbs/lib/comparisons.ipynb #0a044f36
 def _terms(comparison: Comparison) -> list[Term]:
     labels = [row["labels"] for row in comparison.rows]
     if comparison.paired:
         common = reduce(pd.Index.intersection, (frame.dropna().index for frame in labels))
         labels = [frame.loc[common] for frame in labels]
     return [
-        Term(weight, frame, row["system"], (row["dataset"], row["split"]), trained=row["family"].endswith("coder"))
+        Term(weight, frame, row["system"], (row["dataset"], row["split"]), trained=row["family"] in SEEDED)
         for (weight, row), frame in zip(comparison.parts, labels, strict=True)
     ]
 

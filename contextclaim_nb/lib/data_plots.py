@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data_plots.ipynb #31d2cb4e
+# %% ../../nbs/lib/data_plots.ipynb #7a702087
 import numpy as np
 import pandas as pd
 import seaborn as sns
@@ -12,10 +12,10 @@ from wordcloud import WordCloud
 
 from .canvas import BLUE, GREEN, PALETTE, PUBLISHED, PURPLE, Plot, canvas
 from .data_tables import CLASSES, SPLITS
-from .published import dataset_name, published
+from .published import dataset_name
 from .saved import Saved, failure_notes
 
-# %% ../../nbs/lib/data_plots.ipynb #3a76a05a
+# %% ../../nbs/lib/data_plots.ipynb #9b971944
 DASHES = ("-", "--", "-.", ":")
 
 
@@ -25,7 +25,7 @@ def _histogram(axes: Axes, values: pd.Series, weights: pd.Series | None, bins: o
     sns.histplot(x=values, weights=weights, bins=bins, label=name, ax=axes, **shape, **look)
 
 
-def _lengths(lengths: pd.DataFrame, column: str, groups: list[str]) -> Plot:
+def _lengths(lengths: pd.DataFrame, column: str, groups: list[str], notes: list[str]) -> Plot:
     figure, panels = canvas(lengths["dataset"].nunique(), 3.4)
     for axes, (dataset, rows) in zip(panels, lengths.groupby("dataset"), strict=True):
         step = 3 if rows["words"].max() < 50 else 5
@@ -37,18 +37,25 @@ def _lengths(lengths: pd.DataFrame, column: str, groups: list[str]) -> Plot:
         title = f"{dataset_name(dataset)}: mean {mean:.0f} words, longest {rows['words'].max()}"
         axes.set(title=title, xlabel="Words", ylabel="Share of the group (%)", ylim=(0, axes.get_ylim()[1] * 1.3))
         axes.legend(loc="upper right")
-    paper = published("ContextClaim", "sec4.1").iloc[0]
-    note = f"Published for CT22: about {paper['words_mean_approx']:.0f} words, at most {paper['words_max']:.0f}."
-    return Plot(figure, [note])
+    return Plot(figure, notes)
+
+
+def _length_notes(saved: Saved) -> list[str]:
+    return [
+        f"Published for CT22: about {paper.words_mean_approx:.0f} words, at most {paper.words_max:.0f}."
+        for paper in saved.published("ContextClaim", "sec4.1")[:1].itertuples()
+    ]
 
 
 def figure6(saved: Saved) -> Plot:
-    return _lengths(saved.stats("lengths"), "split", SPLITS)
+    return _lengths(saved.stats("lengths"), "split", SPLITS, _length_notes(saved))
 
 
 def figure7(saved: Saved) -> Plot:
     lengths = saved.stats("lengths")
-    return _lengths(lengths.assign(gold=lengths["gold"].map(CLASSES)), "gold", list(CLASSES.values()))
+    return _lengths(
+        lengths.assign(gold=lengths["gold"].map(CLASSES)), "gold", list(CLASSES.values()), _length_notes(saved)
+    )
 
 # %% ../../nbs/lib/data_plots.ipynb #51e3f6a4
 def wordcloud(saved: Saved) -> Plot:
@@ -61,7 +68,7 @@ def wordcloud(saved: Saved) -> Plot:
     axes.set_axis_off()
     return Plot(figure, ["Larger words are more frequent; colour means nothing."])
 
-# %% ../../nbs/lib/data_plots.ipynb #e998bc38
+# %% ../../nbs/lib/data_plots.ipynb #76277cd6
 RELATIONS = ["entailment", "neutral", "contradiction"]
 
 
@@ -74,12 +81,13 @@ def figure3(saved: Saved) -> Plot:
             name = f"{context} (n = {len(part):,}; mean entailment {part['entailment'].mean():.2f})"
             _histogram(axes, part[relation], None, np.linspace(0, 1, 11).tolist(), position, name)
         axes.set(title=relation.capitalize(), xlabel="Probability", ylabel="Share of summaries (%)")
-    paper = published("ContextClaim", "sec5.2").dropna(subset="nli_entailment_mean")
-    for row, dash in zip(paper.itertuples(), ("--", ":"), strict=True):
+    paper = saved.published("ContextClaim", "sec5.2").dropna(subset="nli_entailment_mean")
+    for row, dash in zip(paper.itertuples(), ("--", ":"), strict=False):
         name = f"published mean entailment, {row.variant}: {row.nli_entailment_mean}"
         panels[0].axvline(row.nli_entailment_mean, color=PUBLISHED, linestyle=dash, linewidth=1.2, label=name)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper left")
     figure.set_figheight(figure.get_figheight() + 0.2 * (scored["context"].nunique() + len(paper)))
     datasets = ", ".join(map(dataset_name, rows["dataset"].unique()))
-    notes = [f"{datasets}, scored by {rows['model'].iloc[0]}; the paper scored CT22 with {paper['model'].iloc[0]}."]
+    theirs = "".join(f"; the paper scored CT22 with {model}" for model in paper["model"].unique())
+    notes = [f"{datasets}, scored by {rows['model'].iloc[0]}{theirs}."]
     return Plot(figure, notes + failure_notes(len(rows) - len(scored), "rows"))

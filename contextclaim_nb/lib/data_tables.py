@@ -3,12 +3,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data_tables.ipynb #d005f907
+# %% ../../nbs/lib/data_tables.ipynb #c1ce0afa
 import pandas as pd
 
 from .credibility import TIERS
 from .formats import UNMATCHED, Table
-from .published import dataset_name, paper_dataset, published, published_splits
+from .published import dataset_name, paper_dataset, published_splits
 from .saved import NotRun, Saved, extract_notes, one_tier_notes
 
 # %% ../../nbs/lib/data_tables.ipynb #3ee2fac2
@@ -28,11 +28,12 @@ def _interleave(ours: pd.DataFrame, paper: pd.DataFrame, label: str) -> pd.DataF
     rows = rows.set_index(["Dataset", "Split", "Numbers"]).reset_index()
     return rows.astype({name: "Int64" for name in [*COUNTS.values(), "Out of", "n", "Failed"] if name in rows})
 
-# %% ../../nbs/lib/data_tables.ipynb #50b5a482
+# %% ../../nbs/lib/data_tables.ipynb #186f338b
 def table5(saved: Saved) -> Table:
-    frame = _interleave(saved.stats("splits"), published_splits(), saved.label)
+    frame = _interleave(saved.stats("splits"), published_splits()[: None if saved.beside_papers else 0], saved.label)
     frame["Share verifiable"] = (frame["Verifiable"] / frame["Total"]).astype(float)
-    return Table(frame, ["Whole splits, before any cap on rows. PoliClaim's published counts are its authors'."])
+    credit = saved.paper_notes("PoliClaim's published counts are its authors'.")
+    return Table(frame, ["Whole splits, before any cap on rows.", *credit])
 
 
 def table6(saved: Saved) -> Table:
@@ -48,7 +49,7 @@ def table6(saved: Saved) -> Table:
     }
     ours = pd.DataFrame(counted).groupby([rows["dataset"], rows["split"]]).sum().reset_index()
     sizes = published_splits().rename(columns={"n_total": "Out of"})[["dataset", "split", "Out of"]]
-    paper = published("ContextClaim", "6")[["dataset", "split", *COUNTS]].merge(sizes)
+    paper = saved.published("ContextClaim", "6")[["dataset", "split", *COUNTS]].merge(sizes)
     frame = _interleave(ours, paper, saved.label)
     frame["Share"] = frame["Total"].astype(float) / frame["Out of"].astype(float)
     return Table(frame, ["Posts with at least one extract.", *extract_notes(saved)])
@@ -57,7 +58,7 @@ def table6(saved: Saved) -> Table:
 def _listed(values: pd.Series) -> str:
     return ", ".join(values.dropna().astype(str).unique())
 
-# %% ../../nbs/lib/data_tables.ipynb #c717832f
+# %% ../../nbs/lib/data_tables.ipynb #7a035f77
 def sparsity(saved: Saved) -> Table:
     rows = saved.stats("entities")
     ok = rows["status"] == "ok"
@@ -65,7 +66,7 @@ def sparsity(saved: Saved) -> Table:
     shares = {f"share_no_entity_{name}": bare.where(rows["gold"] == gold) for gold, name in CLASSES.items()}
     groups = rows.assign(n=ok, Failed=~ok, **shares).groupby(["dataset", "split"])
     ours = groups.agg(dict.fromkeys(shares, "mean") | {"n": "sum", "Failed": "sum"}).reset_index()
-    frame = _interleave(ours, published("RAVE", "sec4.1")[["dataset", "split", *shares]], saved.label)
+    frame = _interleave(ours, saved.published("RAVE", "sec4.1")[["dataset", "split", *shares]], saved.label)
     names = {f"share_no_entity_{name}": f"No entity, {name}" for name in CLASSES.values()}
     note = f"The share of each class that leaves RAVE nothing to search for. Entities by {_listed(rows['model'])}."
     return Table(frame.rename(columns=names), [note])
@@ -82,10 +83,11 @@ def audit(saved: Saved) -> Table:
     frame = checks.agg(Rows=("n", "sum"), Where=("Where", lambda found: "; ".join(found.dropna())))
     return Table(frame.reset_index(), panel_by="Dataset")
 
-# %% ../../nbs/lib/data_tables.ipynb #01c012c7
+# %% ../../nbs/lib/data_tables.ipynb #2e7c8fd0
 def rave_table1(saved: Saved) -> Table:
     snippets = saved.stats("snippets")
-    frame = pd.DataFrame([{"Tier": tier.name, "Rule": tier.rule, "Published score": tier.score} for tier in TIERS])
+    score = "Published score" if saved.beside_papers else "Score"
+    frame = pd.DataFrame([{"Tier": tier.name, "Rule": tier.rule, score: tier.score} for tier in TIERS])
     for dataset, rows in snippets.groupby("dataset"):
         counts = frame["Tier"].map(rows.groupby("tier")["n"].sum())
         frame[f"Snippets, {dataset_name(dataset)}"] = counts.fillna(0).astype(int)

@@ -45,13 +45,19 @@ def _read_policlaim(data_dir: Path) -> pd.DataFrame:
         parts.append(sheet.assign(id=ids, text=sheet["sentences"], gold=sheet["golden"]))
     return pd.concat(parts)
 
-# %% ../../nbs/lib/datasets.ipynb #236e439a
+# %% ../../nbs/lib/datasets.ipynb #5686a48f
 SPLITS = ["train", "dev", "dev_test", "test"]
 
 
 def _read_sample(dataset: str) -> pd.DataFrame:
     sample = pd.read_csv(shipped("data") / "sample" / "claims.csv")
     return sample[sample["dataset"] == dataset]
+
+
+def tidy(dataset: str, rows: pd.DataFrame) -> pd.DataFrame:
+    rows = rows.assign(dataset=dataset).astype({"id": "str", "text": "str", "gold": int})
+    rows = rows.sort_values("split", key=lambda splits: splits.map(SPLITS.index), kind="stable", ignore_index=True)
+    return rows[["dataset", "split", "id", "text", "gold"]]
 
 
 def read_dataset(dataset: str, data_dir: Path) -> pd.DataFrame:
@@ -61,9 +67,7 @@ def read_dataset(dataset: str, data_dir: Path) -> pd.DataFrame:
         raise InputError(
             f"There is no dataset {dataset!r}.", "Choose ct22, policlaim, sample_posts or sample_speeches."
         )
-    rows = rows.assign(dataset=dataset).astype({"id": "str", "text": "str", "gold": int})
-    rows = rows.sort_values("split", key=lambda splits: splits.map(SPLITS.index), kind="stable", ignore_index=True)
-    return rows[["dataset", "split", "id", "text", "gold"]]
+    return tidy(dataset, rows)
 
 
 def read_split(dataset: str, split: str, data_dir: Path | None = None) -> pd.DataFrame:

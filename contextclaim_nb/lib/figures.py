@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/figures.ipynb #20c3f470
+# %% ../../nbs/lib/figures.ipynb #4a9d1f5a
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,18 +13,20 @@ from IPython.display import Image, Markdown, display
 
 from . import data_plots, data_tables, diagrams, score_plots, score_tables, verdict_exhibits
 from .canvas import Plot, notice, render, style
-from .catalog import ARTIFACTS
+from .catalog import ARTIFACTS, OPTIONAL
 from .files import atomic, shipped
 from .formats import NOT_RUN, Table, to_csv, to_latex, to_markdown
 from .report_page import Exhibit, report_page
 from .saved import NotRun, Saved
 from .study import Study
 
-# %% ../../nbs/lib/figures.ipynb #6be39398
+# %% ../../nbs/lib/figures.ipynb #42b63148
 TABLES: dict[str, Callable[[Saved], Table]] = {
     "verdicts": verdict_exhibits.verdicts,
     "comparisons": verdict_exhibits.comparisons,
     "controls": verdict_exhibits.controls,
+    "own_scores": score_tables.own_scores,
+    "own_comparisons": verdict_exhibits.own_comparisons,
     "baselines": score_tables.baselines,
     "cross_domain": score_tables.cross_domain,
     "table4": score_tables.table4,
@@ -89,7 +91,7 @@ def _figure(saved: Saved, name: str) -> Exhibit:
                 plot, source = notice(NOT_RUN), MISSING
         return Exhibit(name, source, source != MISSING, render(plot, f"{ARTIFACTS[name].title}. {source}"))
 
-# %% ../../nbs/lib/figures.ipynb #864c685e
+# %% ../../nbs/lib/figures.ipynb #e218ccb4
 def _write(path: Path, content: bytes) -> None:
     with atomic(path) as partial:
         partial.write_bytes(content)
@@ -107,7 +109,10 @@ def _display(exhibit: Exhibit) -> None:
 def write_one(saved: Saved, name: str, folder: Path) -> Exhibit:
     exhibit = _draw(saved, name)
     for suffix, content in exhibit.files.items():
-        _write(folder / f"{name}.{suffix}", content)
+        if exhibit.ran or name not in OPTIONAL:
+            _write(folder / f"{name}.{suffix}", content)
+        else:
+            (folder / f"{name}.{suffix}").unlink(missing_ok=True)
     return exhibit
 
 
@@ -127,6 +132,7 @@ def write_all(results_folder: Path, out_folder: Path, report_path: Path) -> list
     "Write every table and figure into `out_folder`, and the page that gathers them to `report_path`."
     saved = Saved(results_folder)
     exhibits = [write_one(saved, name, out_folder) for name in ARTIFACTS]
+    exhibits = [exhibit for exhibit in exhibits if exhibit.ran or exhibit.name not in OPTIONAL]
     _write(report_path, report_page(saved, exhibits).encode())
     return exhibits
 

@@ -114,7 +114,7 @@ def system_of(study: Study, cell: Cell) -> System:
 def first_of_each_system(cells: Sequence[CellKind]) -> list[CellKind]:
     return [cell for cell in cells if cell.seed == cells[0].seed]
 
-# %% ../../nbs/lib/grid.ipynb #45f0715e
+# %% ../../nbs/lib/grid.ipynb #070ff133
 def training_key(study: Study, cell: Cell) -> Json:
     splits = {split: cell.usable(split) for split in cell.learns_from}
     return {
@@ -133,10 +133,11 @@ def _prediction_key(study: Study, cell: Cell, trained: Json) -> Json:
 
 
 def pending(study: Study, cells: Sequence[Cell]) -> list[Json]:
-    "The model and the most examples (rows × epochs) of each cell that is not trained yet."
+    "The model, the key and the most examples (rows × epochs) of each cell that is not trained yet."
     return [
         {
             "model": cell.entries(study)[cell.entry].model,
+            "key": digest(training_key(study, cell)),
             "examples": int((cell.rows["split"] == "train").sum()) * cell.settings(study)["epochs"],
         }
         for cell in cells

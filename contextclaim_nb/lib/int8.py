@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from .cpu_linear import replace_linears
 
-# %% ../../nbs/lib/int8.ipynb #4eed5301
+# %% ../../nbs/lib/int8.ipynb #f3b7ab33
 BLOCK = 64
 
 
 @cache
 def _hadamard(dtype: torch.dtype) -> Tensor:
-    return reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]])] * 6).to(dtype) / BLOCK**0.5
+    return reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]])] * 6).to(dtype).div(BLOCK**0.5)
 
 
 def rotate(rows: Tensor) -> Tensor:

@@ -3,63 +3,37 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/labels.ipynb #a9123f1d
-import csv
+# %% ../../nbs/lib/labels.ipynb #f44247e7
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
-import pyarrow as pa
 
 from .errors import InputError
+from .user_tables import find_column, has_column, read_table
 
-# %% ../../nbs/lib/labels.ipynb #6d98f114
+# %% ../../nbs/lib/labels.ipynb #f2d1658c
 ID_COLUMNS = ("id", "tweet_id")
 LABEL_COLUMNS = ("verifiable", "label", "class_label")
 GOLD_COLUMNS = ("gold", "class_label", "label", "verifiable")
-SPELLINGS = {1: ("yes", "true", "verifiable"), 0: ("no", "false", "unverifiable")}
+SPELLINGS = {1: ("yes", "y", "true", "verifiable"), 0: ("no", "n", "false", "unverifiable", "non-verifiable")}
 LABELS = {spelling: label for label, spellings in SPELLINGS.items() for spelling in spellings}
 
 
-def some(values: Sequence[str]) -> str:
-    "The first few of `values`, for a message."
-    shown = ", ".join(repr(value[:40]) for value in values[:5])
-    return shown + (f" and {len(values) - 5:,} more" if len(values) > 5 else "")
+def parse_labels(cells: pd.Series, places: pd.Series, path: Path) -> pd.Series:
+    "1, 0 or, for an empty cell, NaN. `places` say where each cell is, for a message."
+    cells = cells.str.strip()
+    numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce")
+    labels = cells.str.lower().map(LABELS).fillna(numbers.where(numbers.isin([0, 1])))
+    if (unknown := labels.isna() & (cells != "")).any():
+        cause = (
+            f"{path}: {cells[unknown].iloc[0][:40]!r} is not a label (column {cells.name}, {places[unknown].iloc[0]})."
+        )
+        raise InputError(cause, "Use 1 and 0, Yes and No, true and false, or verifiable and unverifiable.")
+    return labels
 
-# %% ../../nbs/lib/labels.ipynb #b67dcdb5
-def _read_text(path: Path) -> pd.DataFrame:
-    # The header is read as a row, or pandas would rename a repeated column and take a ragged first one for an index.
-    options = {"sep": None, "engine": "python", "header": None, "dtype": "str", "keep_default_na": False}
-    rows = pd.read_csv(path, encoding="utf-8-sig", encoding_errors="replace", **options)
-    return rows[1:].set_axis(rows.iloc[0], axis="columns")
-
-
-def _read_cells(path: Path) -> pd.DataFrame:
-    "Every cell as stripped text, under lower-case names, without the empty rows."
-    try:
-        frame = pd.read_parquet(path) if path.suffix.lower() == ".parquet" else _read_text(path)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, csv.Error, pa.ArrowException) as error:
-        remedy = "Give Parquet, or UTF-8 CSV or TSV whose first line names the columns, such as id,label."
-        raise InputError(f"Cannot read {path} as a table: {error}", remedy) from error
-    frame = (
-        frame.astype("str").fillna("").map(str.strip).rename(columns=lambda name: "_".join(str(name).lower().split()))
-    )
-    return frame[(frame != "").any(axis="columns")].reset_index(drop=True)
-
-
-def _column(frame: pd.DataFrame, names: Sequence[str], path: Path) -> str:
-    found = [name for name in names if name in frame]
-    if not found:
-        cause = f"{path} has no column called {' or '.join(names)}. Its columns are {some(list(frame))}."
-        raise InputError(cause, "The first line must name the columns, and the file must be saved as UTF-8.")
-    if list(frame).count(found[0]) > 1:
-        raise InputError(f"{path} has more than one column called {found[0]}.", "Rename or remove all but one.")
-    return found[0]
-
-# %% ../../nbs/lib/labels.ipynb #ea3d8a4d
+# %% ../../nbs/lib/labels.ipynb #cc2a0803
 @dataclass(frozen=True)
 class LabelFile:
     name: str
@@ -69,23 +43,21 @@ class LabelFile:
 
 
 def read_labels(path: Path, columns: Sequence[str] = LABEL_COLUMNS) -> LabelFile:
-    cells = _read_cells(path)
-    ids, column = cells[_column(cells, ID_COLUMNS, path)], _column(cells, columns, path)
-    if cells.empty:
+    table = read_table(path, [*ID_COLUMNS, *columns]).reset_index(drop=True)
+
+    def column(*names: str) -> pd.Series:
+        return find_column(table, names, path).str.strip()
+
+    ids, cells = column(*ID_COLUMNS), column(*columns)
+    if table.empty:
         raise InputError(f"{path} has no rows.")
     if (ids == "").any():
         raise InputError(f"{path} has a row without an id: row {ids.tolist().index('') + 1} below the header.")
-    numbers = pd.to_numeric(cells[column].str.replace(",", "."), errors="coerce")
-    labels = cells[column].str.lower().map(LABELS).fillna(numbers.where(numbers.isin([0, 1])))
-    if (unknown := labels.isna() & (cells[column] != "")).any():
-        cause = (
-            f"{path}: {cells[column][unknown].iloc[0]!r} is not a label (column {column}, id {ids[unknown].iloc[0]})."
-        )
-        raise InputError(cause, "Use 1 and 0, Yes and No, true and false, or verifiable and unverifiable.")
-    where = [cells[_column(cells, [name], path)] for name in ("dataset", "split") if name in cells]
-    rows = pd.DataFrame({"id": ids, "label": labels, "probability": float("nan"), "part": ""})
-    if where:
+    rows = pd.DataFrame(
+        {"id": ids, "label": parse_labels(cells, "id " + ids, path), "probability": float("nan"), "part": ""}
+    )
+    if where := [column(name) for name in ("dataset", "split") if has_column(table, name)]:
         rows["part"] = ["/".join(names) for names in zip(*where, strict=True)]
-    if "probability" in cells:
-        rows["probability"] = pd.to_numeric(cells[_column(cells, ["probability"], path)], errors="coerce")
-    return LabelFile(str(path), rows, column, "gold" in cells)
+    if has_column(table, "probability"):
+        rows["probability"] = pd.to_numeric(column("probability").str.replace(",", "."), errors="coerce")
+    return LabelFile(str(path), rows, str(cells.name), has_column(table, "gold"))

@@ -3,11 +3,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/profile.ipynb #66cd7824
+# %% ../../nbs/lib/profile.ipynb #1c196354
 import difflib
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import UnionType
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, Field, NonNegativeFloat, ValidationError
@@ -18,10 +19,11 @@ from .settings import methods
 from .settings.base import Settings
 from .settings.chat import ChatSettings
 from .settings.cluster import ClusterSettings
+from .settings.data import KNOWN_DATASETS, DatasetSettings, DataSettings
 from .settings.search import SearchSettings
 from .settings.training import DecoderSettings, EncoderSettings, TuningSettings
 
-# %% ../../nbs/lib/profile.ipynb #fa07b3f4
+# %% ../../nbs/lib/profile.ipynb #3598ebbd
 PROFILE_FORMAT = 1
 
 
@@ -37,7 +39,8 @@ class Profile(Settings):
     spending_cap: NonNegativeFloat | None = None  # US dollars, over every run in the output folder
     frozen: Path | None = None  # frozen evidence to answer every call from
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
-    data: methods.DataSettings = methods.DataSettings()
+    data: DataSettings = DataSettings()
+    datasets: dict[str, DatasetSettings] = {}
     prompts: methods.PromptSettings = methods.PromptSettings()
     chat: dict[str, ChatSettings]
     search: dict[str, SearchSettings]
@@ -61,13 +64,15 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         merged[name] = merge(base[name], value) if both_tables else value
     return merged
 
-# %% ../../nbs/lib/profile.ipynb #cdb472e7
+# %% ../../nbs/lib/profile.ipynb #7bcc26bf
 def _anchor_paths(table: Mapping[str, Any], folder: Path, parent: str = "") -> dict[str, Any]:
     anchored = dict(table)
     for name, value in table.items():
         if isinstance(value, Mapping):
             anchored[name] = _anchor_paths(value, folder, name)
-        elif isinstance(value, str) and (parent == "prompts" or name in ("frozen", "corpus", "index")):
+        elif isinstance(value, str) and (
+            parent in ("prompts", "files") or name in ("frozen", "corpus", "index", "file")
+        ):
             anchored[name] = (folder / Path(value).expanduser()).resolve() if value else None
         elif isinstance(value, str) and name in ("model", "embedder") and value.startswith((".", "~")):
             anchored[name] = str((folder / Path(value).expanduser()).resolve())
@@ -109,7 +114,7 @@ def parse_setting(setting: str) -> dict[str, Any]:
         value = {name: value}
     return _anchor_paths(value, Path())
 
-# %% ../../nbs/lib/profile.ipynb #9683c5ed
+# %% ../../nbs/lib/profile.ipynb #12e367cc
 def _unknown(what: str, name: str, valid: Sequence[str]) -> str:
     guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, valid, n=1))
     return f"{what}.{guess} Valid names: {', '.join(valid)}."
@@ -121,6 +126,7 @@ def _names_at(location: Sequence[int | str]) -> list[str]:
     for part in location:
         is_table = isinstance(kind, type) and issubclass(kind, BaseModel)
         kind = kind.model_fields[part].annotation if is_table else get_args(kind)[-1]
+        kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind  # an optional table
     return list(kind.model_fields)
 
 
@@ -130,7 +136,9 @@ def _mistakes(error: ValidationError, table: Mapping[str, Any]) -> Iterator[str]
         key = ".".join(map(str, location))
         if mistake["type"] == "extra_forbidden":
             yield _unknown(f"{key} is not a setting", str(name), _names_at(parents))
-        elif mistake["type"] == "missing" and len(parents) > 1:  # often a misspelt table, which starts a new one
+        elif (
+            mistake["type"] == "missing" and len(parents) > 1 and parents[-1] != "files"
+        ):  # often a misspelt table, which starts a new one
             siblings = table
             for part in parents[:-1]:
                 siblings = siblings[str(part)]
@@ -141,9 +149,13 @@ def _mistakes(error: ValidationError, table: Mapping[str, Any]) -> Iterator[str]
         else:
             yield f"{key}: {mistake['msg']}."
 
-# %% ../../nbs/lib/profile.ipynb #51ce5786
+# %% ../../nbs/lib/profile.ipynb #d817973c
 def _references(profile: Profile) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
     "Each setting that names a table: its key, its value and the tables it may name."
+    datasets = dict.fromkeys([*KNOWN_DATASETS, *profile.datasets])
+    yield "data.posts", profile.data.posts, datasets
+    if profile.data.speeches:
+        yield "data.speeches", profile.data.speeches, datasets
     yield "retrieval.search", profile.retrieval.search, profile.search
     yield "rave.search", profile.rave.search, profile.search
     yield "rave.entity_chat", profile.rave.entity_chat, profile.chat
@@ -163,7 +175,7 @@ def _references(profile: Profile) -> Iterator[tuple[str, str, Mapping[str, Any]]
                 for named in getattr(trained, setting, None) or ():
                     yield f"{family}.{name}.{setting}", named, profile.contexts
 
-# %% ../../nbs/lib/profile.ipynb #b6cb53fe
+# %% ../../nbs/lib/profile.ipynb #bb77b0b4
 def load_profile(name: str | Path, settings: Sequence[str] = ()) -> Profile:
     "The profile called `name`, or in the file `name`, with `KEY=VALUE` settings applied."
     table = _read(profile_file(name))
@@ -180,6 +192,11 @@ def load_profile(name: str | Path, settings: Sequence[str] = ()) -> Profile:
     ]
     if len(set(profile.seeds)) < len(profile.seeds):
         mistakes.append("seeds: each seed may appear once.")
+    for dataset in profile.datasets:
+        if dataset in KNOWN_DATASETS:
+            mistakes.append(f"datasets.{dataset}: that name is taken. Choose another.")
+        elif not set(profile.datasets) & set(profile.data.names):
+            mistakes.append(f'datasets.{dataset} is not used. Set data.posts = "{dataset}".')
     if mistakes:
         raise InputError("\n".join(mistakes))
     return profile

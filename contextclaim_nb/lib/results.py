@@ -19,19 +19,21 @@ import pyarrow.parquet as pq
 from .errors import ContextClaimError
 from .files import atomic, check_format, digest, read_json, write_json
 
-# %% ../../nbs/lib/results.ipynb #776483df
+# %% ../../nbs/lib/results.ipynb #4f8c6c62
 RESULTS_FORMAT = 1
 PREDICTION_TYPES = {
     "dataset": "str", "split": "str", "id": "str", "gold": "int8",
     "label": "Int8", "probability": "float64", "status": "str",
 }  # fmt: skip
+OWN = "own"  # the stage of the systems that a user adds
+RIVALS = ("encoders", "decoders", "rave", "baselines")  # the stages that they are compared with
 
 
 @dataclass(frozen=True)
 class System:
     "What made a set of predictions. `model` and `context` always name what really ran."
 
-    family: str  # encoder, decoder or rave
+    family: str  # encoder, decoder, rave, simple, own, or own_unseeded
     model: str
     method: str  # Baseline, ContextClaim, Context only, or one of RAVE's methods
     context: str = ""  # such as "SmolLM2-135M-Instruct summary"
@@ -79,7 +81,7 @@ def _read_predictions(path: Path) -> pd.DataFrame:
     frame = pd.read_parquet(path).astype(PREDICTION_TYPES)
     return frame.assign(stage=path.parent.name, system=system.name, seed=about["seed"], **asdict(system))
 
-# %% ../../nbs/lib/results.ipynb #29668c5c
+# %% ../../nbs/lib/results.ipynb #f313c2ea
 Save = Callable[[System, int, pd.DataFrame, dict[str, Any]], None]
 
 
@@ -132,5 +134,5 @@ class Results:
 
     def stats(self, name: str) -> pd.DataFrame | None:
         "A saved table of statistics, or None if it was not run."
-        path = self.folder / "stats" / f"{name}.csv"
-        return pd.read_csv(path, dtype={"id": "str"}, keep_default_na=False, na_values=[""]) if path.exists() else None
+        path, text = self.folder / "stats" / f"{name}.csv", {"id": "str", "dataset": "str"}
+        return pd.read_csv(path, dtype=text, keep_default_na=False, na_values=[""]) if path.exists() else None

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/saved.ipynb #d089ca27
+# %% ../../nbs/lib/saved.ipynb #dd64c3d9
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import cached_property
@@ -14,10 +14,10 @@ import pandas as pd
 
 from .errors import InputError
 from .metrics import NEARLY_ALL, labels_by_seed, over_seeds
-from .published import dataset_name
+from .published import dataset_name, published
 from .results import Results, System, read_about
 
-# %% ../../nbs/lib/saved.ipynb #d5133380
+# %% ../../nbs/lib/saved.ipynb #7a1a6376
 SCORE_KEYS = ["stage", "system", *(field.name for field in fields(System)), "dataset", "split"]
 
 
@@ -32,8 +32,15 @@ class Saved:
         self.results = Results(folder)
         self.run = self.results.run()
         self.label: str = self.run["label"]
+        self.beside_papers = not self.run.get("own_data")  # their numbers say nothing of a user's own data
         self._scores: dict[str, list[dict[str, object]]] = {}
         self._labels: dict[tuple[str, ...], pd.DataFrame] = {}
+
+    def published(self, paper: str, table: str) -> pd.DataFrame:
+        return published(paper, table)[: None if self.beside_papers else 0]
+
+    def paper_notes(self, *notes: str) -> list[str]:
+        return list(notes) if self.beside_papers else []
 
     def stats(self, name: str) -> pd.DataFrame:
         if (frame := self.results.stats(name)) is None:

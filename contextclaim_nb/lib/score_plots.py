@@ -18,7 +18,7 @@ from .data_tables import ERROR_NAMES
 from .published import dataset_name, paper_dataset, published
 from .saved import SCORE_KEYS, NotRun, Saved, failure_notes, one_answer_notes, one_tier_notes
 
-# %% ../../nbs/lib/score_plots.ipynb #b86a3cb8
+# %% ../../nbs/lib/score_plots.ipynb #62b99e48
 def _sweep_notes(saved: Saved, scores: pd.DataFrame) -> list[str]:
     if scores.empty:
         return one_tier_notes(saved)
@@ -38,7 +38,7 @@ def rave_figure1(saved: Saved) -> Plot:
         axes.fill_between(rows["k"], rows["f1_low"], rows["f1_high"], alpha=0.15, linewidth=0, label="95% interval")
         axes.plot(rows["k"], rows["f1"], "o-", color=BLUE, label=saved.label, zorder=3)
         axes.plot(rows["k"], rows["always_yes_f1"], "--", color=FLOOR, label="always-Yes, same rows")
-        if (paper_dataset(dataset), split) == ("CT22", "test"):
+        if saved.beside_papers and (paper_dataset(dataset), split) == ("CT22", "test"):
             ks = paper["variant"].str.removeprefix("RAVE K=").astype(int)
             axes.plot(ks, paper["f1"], "D", color=PUBLISHED, label="published (GPT-4o, CT22 test)")
         title = f"{dataset_name(dataset)} {split} (n = {rows['n'].max():.0f})"
@@ -46,7 +46,7 @@ def rave_figure1(saved: Saved) -> Plot:
     legend_above(figure)
     return Plot(figure, _sweep_notes(saved, scores))
 
-# %% ../../nbs/lib/score_plots.ipynb #b9886968
+# %% ../../nbs/lib/score_plots.ipynb #ca4e75ab
 def alpha(saved: Saved) -> Plot:
     rows, scores = saved.stats("alpha").sort_values("alpha"), saved.scores("rave_alpha")
     best, chosen = rows.loc[rows["f1"].idxmax()], rows[rows["chosen"]]
@@ -56,7 +56,8 @@ def alpha(saved: Saved) -> Plot:
     axes.plot(
         chosen["alpha"], chosen["f1"], "o", color=INK, fillstyle="none", markersize=15, label="chosen by the rule"
     )
-    axes.axvline(0.6, color=PUBLISHED, linestyle=":", label="published α")
+    if saved.beside_papers:
+        axes.axvline(0.6, color=PUBLISHED, linestyle=":", label="published α")
     if not scores.empty:
         axes.axhline(scores["always_yes_f1"].mean(), color=FLOOR, linestyle="--", label="always-Yes")
     ylabel = f"F1 on dev (n = {rows['n'].max()})"
@@ -93,7 +94,7 @@ def _error_notes(scores: pd.DataFrame) -> list[str]:
     failed = failure_notes(scores["failed"].sum(), "predictions")
     return [f"System: {'; '.join(scores['system'].unique())}.", *failed, *one_answer_notes(scores)]
 
-# %% ../../nbs/lib/score_plots.ipynb #15bc926e
+# %% ../../nbs/lib/score_plots.ipynb #8d8725a3
 def _by_seeds_wrong(axes: Axes, predictions: pd.DataFrame, seeds: int) -> None:
     steps = np.arange(1, seeds + 1)
     for (gold, name), shift, colour in zip(ERROR_NAMES.items(), (-0.2, 0.2), (ORANGE, BLUE), strict=True):
@@ -120,7 +121,9 @@ def figure4(saved: Saved) -> Plot:
         f"{rates['dev_test']:.0%} (dev_test) and {rates['test']:.0%} (test) of the others; "
         f"{repeats['dev_test']:.0f} and {repeats['test']:.0f} posts wrong in all 5 seeds."
     )
-    return Plot(figure, [*_error_notes(scores), "Counts in the matrices are means over seeds.", note])
+    return Plot(
+        figure, [*_error_notes(scores), "Counts in the matrices are means over seeds.", *saved.paper_notes(note)]
+    )
 
 
 def rave_errors(saved: Saved) -> Plot:
@@ -130,7 +133,7 @@ def rave_errors(saved: Saved) -> Plot:
         _matrix(axes, score, f"{score['method']}: {_where(score)}")
     paper = published("RAVE", "2").query("variant == 'RAVE'")
     rates = [f"{row.dataset} precision {row.precision:.3f}, recall {row.recall:.3f}" for row in paper.itertuples()]
-    return Plot(figure, [*_error_notes(scores), f"Published (GPT-4o, RAVE): {'; '.join(rates)}."])
+    return Plot(figure, [*_error_notes(scores), *saved.paper_notes(f"Published (GPT-4o, RAVE): {'; '.join(rates)}.")])
 
 # %% ../../nbs/lib/score_plots.ipynb #1536e730
 def error_kinds(saved: Saved) -> Plot:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/score_tables.ipynb #ffc6eee1
+# %% ../../nbs/lib/score_tables.ipynb #0d932a5c
 import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,10 +18,10 @@ from contextclaim_nb.lib.published import (
     TOLERANCE,
     dataset_name,
     paper_dataset,
-    published,
     published_floor,
     stand_ins,
 )
+from .results import OWN, RIVALS
 from contextclaim_nb.lib.saved import (
     NotRun,
     Saved,
@@ -77,7 +77,7 @@ def side_by_side(scores: pd.DataFrame, paper: pd.DataFrame, label: str) -> list[
     order = sorted(panels, key=lambda key: (key[0], SPLIT_ORDER.get(key[1], len(SPLIT_ORDER))))
     return [row | {"data": _heading(*key, *panels[key])} for key in order for row in _panel_rows(*panels[key])]
 
-# %% ../../nbs/lib/score_tables.ipynb #733c4aee
+# %% ../../nbs/lib/score_tables.ipynb #91a2dc7a
 COLUMNS = {
     "data": "Data", "system": "System", "context": "Context", "numbers": "Numbers",
     "seeds": "Seeds", "n": "n", "failed": "Failed",
@@ -86,14 +86,16 @@ COLUMNS = {
     "yes_rate": "Yes rate", "auc": "AUC", "always_yes_accuracy": "Always-Yes accuracy",
     "always_yes_f1": "Always-Yes F1", "reproduces": "Reproduces",
 }  # fmt: skip
-READING = [
-    "A row of this run follows the published row that it is set beside, and names the model that really ran. "
-    f"A published row without one is marked {NOT_RUN}.",
+READING = (
     "Precision, recall and F1 are for the verifiable class. F1 95% is a bootstrap interval over the rows. Always-Yes "
-    "is scored on the system's own n rows; for a published row, we work it out from the split's class counts.",
-]
+    "is scored on the system's own n rows."
+)
+BESIDE = (
+    "A row of this run follows the published row that it is set beside, and names the model that really ran. "
+    f"A published row without one is marked {NOT_RUN}. Its Always-Yes is worked out from the split's class counts."
+)
 
-# %% ../../nbs/lib/score_tables.ipynb #ffb243e1
+# %% ../../nbs/lib/score_tables.ipynb #a037729b
 def _seed_notes(seeds: pd.Series) -> list[str]:
     if seeds.max() == 1:
         return []
@@ -102,6 +104,9 @@ def _seed_notes(seeds: pd.Series) -> list[str]:
 
 
 def _score_table(saved: Saved, scores: pd.DataFrame, paper: pd.DataFrame, *notes: str) -> Table:
+    if scores.empty and paper.empty:
+        raise NotRun
+    reading = [READING] if paper.empty else [READING, BESIDE]
     if len(contexts := set(scores["context"]) - {""}) == 1:
         scores = scores.assign(system=scores["model"] + ", " + scores["method"])
         notes = (f"Context in this run: {contexts.pop()}.", *notes)
@@ -109,7 +114,7 @@ def _score_table(saved: Saved, scores: pd.DataFrame, paper: pd.DataFrame, *notes
     counts = {name: frame[name].round().astype("Int64") for name in ("seeds", "n", "failed")}
     frame = frame.assign(**counts).dropna(axis="columns", how="all").rename(columns=COLUMNS)
     if scores.empty:
-        return Table(frame, READING[1:], "Data")
+        return Table(frame, reading, "Data")
     if "Reproduces" in frame:
         notes += (
             f"Reproduces: whether each score is within {TOLERANCE} of the published one. It is given where "
@@ -117,43 +122,45 @@ def _score_table(saved: Saved, scores: pd.DataFrame, paper: pd.DataFrame, *notes
         )
     caveats = [*chance_notes(scores), *one_answer_notes(scores)]
     csv_only = ["Context", "Accuracy sd", *(["Seeds"] if scores["seeds"].nunique() == 1 else [])]
-    return Table(frame, [*caveats, *notes, *_seed_notes(scores["seeds"]), *READING], "Data", csv_only)
+    return Table(frame, [*caveats, *notes, *_seed_notes(scores["seeds"]), *reading], "Data", csv_only)
 
-# %% ../../nbs/lib/score_tables.ipynb #111db586
+# %% ../../nbs/lib/score_tables.ipynb #a2e931e2
 def table4(saved: Saved) -> Table:
     notes = [
         *extract_notes(saved),
-        "CC-G4o and CC-M are the paper's ContextClaim with summaries by GPT-4o and by Mistral.",
+        *saved.paper_notes("CC-G4o and CC-M are the paper's ContextClaim with summaries by GPT-4o and by Mistral."),
         "Training may use dev to choose a checkpoint, which flatters the scores on dev.",
     ]
-    return _score_table(saved, saved.scores("encoders", "decoders"), published("ContextClaim", "4"), *notes)
+    return _score_table(saved, saved.scores("encoders", "decoders"), saved.published("ContextClaim", "4"), *notes)
 
 
 def table9(saved: Saved) -> Table:
     scores = saved.scores("encoders", "decoders", "encoders_context_only", "decoders_context_only")
-    paper = published("ContextClaim", "9")
-    by_model = pd.concat(rows for _, rows in paper.groupby("model", sort=False))
+    paper = saved.published("ContextClaim", "9")
+    by_model = paper.iloc[paper["model"].factorize()[0].argsort(kind="stable")]
     notes = [
         *extract_notes(saved),
-        "CC is the claim with its context, C the context alone; G4o and M are summaries by GPT-4o and by Mistral.",
+        *saved.paper_notes(
+            "CC is the claim with its context, C the context alone; G4o and M are summaries by GPT-4o and by Mistral."
+        ),
         "A summary written with the claim in the prompt can repeat it, so context alone need not be blind to it.",
     ]
     table = _score_table(saved, scores[scores["split"] != "dev"], by_model, *notes)
     return replace(table, csv_only=[*table.csv_only, "Accuracy", "Precision", "Recall", "Always-Yes accuracy"])
 
-# %% ../../nbs/lib/score_tables.ipynb #43a6a459
+# %% ../../nbs/lib/score_tables.ipynb #5aa62265
 def _rave_table(saved: Saved, scores: pd.DataFrame, paper: pd.DataFrame, *notes: str) -> Table:
     return _score_table(saved, scores, paper, *notes, *one_tier_notes(saved))
 
 
 def rave_table2(saved: Saved) -> Table:
     scores = saved.scores("rave")
-    return _rave_table(saved, scores[scores["paper_model"] != SMALL_JUDGE], published("RAVE", "2"))
+    return _rave_table(saved, scores[scores["paper_model"] != SMALL_JUDGE], saved.published("RAVE", "2"))
 
 
 def rave_small_model(saved: Saved) -> Table:
     scores = saved.scores("rave")
-    return _rave_table(saved, scores[scores["paper_model"] == SMALL_JUDGE], published("RAVE", "sec4.2.3"))
+    return _rave_table(saved, scores[scores["paper_model"] == SMALL_JUDGE], saved.published("RAVE", "sec4.2.3"))
 
 
 def rave_table3(saved: Saved) -> Table:
@@ -162,16 +169,15 @@ def rave_table3(saved: Saved) -> Table:
         rave = scores["f1"].where(scores["method"] == "RAVE")
         same_run = [scores["model"], scores["dataset"], scores["split"]]
         scores["f1_delta_vs_RAVE"] = scores["f1"] - rave.groupby(same_run).transform("first")
-    return _rave_table(saved, scores, published("RAVE", "3"), "ΔF1 is the row's F1 less RAVE's.")
+    return _rave_table(saved, scores, saved.published("RAVE", "3"), "ΔF1 is the row's F1 less RAVE's.")
 
-# %% ../../nbs/lib/score_tables.ipynb #e87fd245
+# %% ../../nbs/lib/score_tables.ipynb #bc466351
 def _own_table(saved: Saved, scores: pd.DataFrame, *notes: str) -> Table:
     "Held-out scores with no published row. Systems are named with the dataset that they learnt from."
     if (scores := scores[scores["split"] != "dev"]).empty:
         raise NotRun
     learnt = scores["trained_on"].map(lambda dataset: dataset and f", trained on {dataset_name(dataset)}")
-    table = _score_table(saved, scores.assign(system=scores["system"] + learnt), pd.DataFrame(), *notes)
-    return replace(table, notes=[note for note in table.notes if note != READING[0]])
+    return _score_table(saved, scores.assign(system=scores["system"] + learnt), pd.DataFrame(), *notes)
 
 
 def baselines(saved: Saved) -> Table:
@@ -179,13 +185,21 @@ def baselines(saved: Saved) -> Table:
     return _own_table(saved, saved.scores("baselines"), note)
 
 
+def own_scores(saved: Saved) -> Table:
+    if saved.scores(OWN).empty:
+        raise NotRun
+    return _own_table(saved, saved.scores(*RIVALS, OWN), "Systems marked own were added by the user.")
+
+
 def cross_domain(saved: Saved) -> Table:
     scores = saved.scores("trained_on_posts", "trained_on_speeches", "baselines")
+    if scores["dataset"].nunique() < 2:
+        raise NotRun
     note = "Each model chooses its epoch or penalty on the dev split of the dataset that it is trained on."
     return _own_table(saved, scores[(scores["trained_on"] != "") & (scores["split"] == "test")], note)
 
-# %% ../../nbs/lib/score_tables.ipynb #fbc597d8
-WIDTH = 110
+# %% ../../nbs/lib/score_tables.ipynb #919d50e1
+WIDTH, LINE_WITHOUT_PAPER = 110, 83
 LINE = "{:<48} {:>5} {:>6} {:>6}  {:>6} {:>6}   {:<10.10} {:>6} {:>6}"
 
 
@@ -209,15 +223,17 @@ def _headline_lines(rows: list[Row]) -> Iterator[str]:
 
 def _headline_block(saved: Saved, title: str, scores: pd.DataFrame, paper: pd.DataFrame) -> Iterator[str]:
     rows = [row for row in side_by_side(scores, paper, saved.label) if row["numbers"] == saved.label]
+    width = None if saved.beside_papers else LINE_WITHOUT_PAPER
     if not rows:
         yield f"\n{title}: {NOT_RUN}"
     for heading in dict.fromkeys(row["data"] for row in rows):
         yield f"\n{title}: {heading}"
-        yield f"{'':55}{saved.label:>13}  {'always-Yes':>13}   {'published':>24}"
-        yield LINE.format("System", "n", "Acc", "F1", "Acc", "F1", "Row", "Acc", "F1")
+        yield f"{'':55}{saved.label:>13}  {'always-Yes':>13}   {'published':>24}"[:width]
+        yield LINE.format("System", "n", "Acc", "F1", "Acc", "F1", "Row", "Acc", "F1")[:width]
         panel = [row for row in rows if row["data"] == heading]
         models = [(row["model"], row["paper_model"]) for row in panel]
-        yield from _headline_lines(sorted(panel, key=lambda row: models.index((row["model"], row["paper_model"]))))
+        panel.sort(key=lambda row: models.index((row["model"], row["paper_model"])))
+        yield from (line[:width] for line in _headline_lines(panel))
         if any("paper" in row for row in panel):
             floor = published_floor(paper_dataset(panel[0]["dataset"]), "test")
             yield LINE.format(*[""] * 6, "always-Yes", *_decimals(floor, "always_yes_accuracy", "always_yes_f1"))
@@ -225,14 +241,14 @@ def _headline_block(saved: Saved, title: str, scores: pd.DataFrame, paper: pd.Da
 
 def headline_text(saved: Saved) -> str:
     trained, rave = (saved.scores(*stages).query("split == 'test'") for stages in (["encoders", "decoders"], ["rave"]))
-    rave_paper = pd.concat([published("RAVE", "2"), published("RAVE", "sec4.2.3")])
+    rave_paper = pd.concat([saved.published("RAVE", "2"), saved.published("RAVE", "sec4.2.3")])
     scores = saved.scores("encoders", "decoders", "rave").query("split == 'test'")
     failed = 0 if scores.empty else scores["failed"].sum()
     snippets = [f"RAVE's snippets come from: {source}." for source in rave["context"].unique() if source]
     notes = [saved.source, *extract_notes(saved), *snippets, *one_answer_notes(scores)]
     notes += failure_notes(failed, "predictions")
     lines = [
-        *_headline_block(saved, "ContextClaim", trained, published("ContextClaim", "4")),
+        *_headline_block(saved, "ContextClaim", trained, saved.published("ContextClaim", "4")),
         *_headline_block(saved, "RAVE", rave, rave_paper),
         "",
         *(textwrap.fill(note, WIDTH) for note in notes),

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/scoring.ipynb #22bad3da
+# %% ../../nbs/lib/scoring.ipynb #785ce805
 import math
 import re
 from collections.abc import Callable
@@ -15,8 +15,9 @@ import pandas as pd
 from tabulate import tabulate
 
 from .errors import InputError
-from .labels import GOLD_COLUMNS, LabelFile, read_labels, some
+from .labels import GOLD_COLUMNS, LabelFile, read_labels
 from .metrics import METRICS, always_yes, auc, compare, confusion, interval, scores
+from .user_tables import some
 
 # %% ../../nbs/lib/scoring.ipynb #ed9e5577
 LoadSplit = Callable[[str, str], pd.DataFrame]

@@ -37,7 +37,7 @@ def _runs_folder() -> Path:
 def _frozen_store(root: Path, evidence: Path) -> Store:
     return FrozenStore(root, evidence)
 
-# %% ../../nbs/lib/study.ipynb #1e5c50b6
+# %% ../../nbs/lib/study.ipynb #f87d21d2
 @dataclass(frozen=True)
 class Study:
     "A profile with its data and output folders. Make one with `Study.open`."
@@ -74,7 +74,8 @@ class Study:
     @property
     def results(self) -> Results:
         results = Results(self.out / "results")
-        results.save_run({"profile": self.name, "label": self.profile.label, "version": version("contextclaim_nb")})
+        about = {"profile": self.name, "label": self.profile.label, "version": version("contextclaim_nb")}
+        results.save_run(about | {"own_data": self.profile.data.posts in self.profile.datasets})
         return results
 
     def wants(self, *names: str) -> bool:

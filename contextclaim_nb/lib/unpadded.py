@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# %% ../../nbs/lib/unpadded.ipynb #9ecd8721
+# %% ../../nbs/lib/unpadded.ipynb #73f781b0
 @dataclass(frozen=True)
 class Layout:
     "Where the real tokens stand in a padded batch."
@@ -23,7 +23,7 @@ class Layout:
 
     def spread(self, tokens: Tensor) -> Tensor:
         rows = tokens.new_zeros(self.real.numel(), tokens.shape[1]).index_copy_(0, self.places, tokens)
-        return rows.unflatten(0, self.real.shape)
+        return rows.view(*self.real.shape, -1)
 
 # %% ../../nbs/lib/unpadded.ipynb #cc2b3ef8
 def _attend(attention: Any, h: Tensor, layout: Layout) -> Tensor:

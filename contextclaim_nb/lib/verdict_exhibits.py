@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/verdict_exhibits.ipynb #a9fb77da
+# %% ../../nbs/lib/verdict_exhibits.ipynb #c2e6b1e0
 import textwrap
 from collections.abc import Callable, Iterable
 from statistics import fmean
@@ -25,11 +25,12 @@ from contextclaim_nb.lib.comparisons import (
 from .effects import Effect
 from .formats import NOT_RUN, Table
 from .published import published_floor, stand_ins
+from .results import OWN, RIVALS
 from .saved import NotRun, Saved, extract_notes, one_tier_notes
 from .study import SHUFFLED
 from .verdicts import RULE, Finding, Judgement, find, judge_all
 
-# %% ../../nbs/lib/verdict_exhibits.ipynb #54cf57e3
+# %% ../../nbs/lib/verdict_exhibits.ipynb #e1dad804
 INTERVALS = (
     "Intervals cover both the test items (a paired bootstrap) and the training seeds (Welch's t). A system with one "
     "seed borrows the largest spread in its comparison."
@@ -51,13 +52,14 @@ def _published_notes() -> list[str]:
     others = fmean(printed_value(gain) for gain in gains if gain.rows[0]["model"] != "Llama3")
     dev_test, test = (published_floor("CT22", split)["always_yes_f1"] for split in HELD_OUT)
     return [
+        "A published effect is worked out from the papers' scores in the same way as ours.",
         "Nearly all of the published gain from context is Llama3's, whose baseline is far below always-Yes. For the "
         f"other three models it is {others:.3f}.",
         f"Always-Yes's own F1 falls by {dev_test - test:.3f} from CT22's dev_test to its test.",
         "An error is likelier to repeat in all of a few seeds than in all of the paper's five.",
     ]
 
-# %% ../../nbs/lib/verdict_exhibits.ipynb #30f46e15
+# %% ../../nbs/lib/verdict_exhibits.ipynb #f42a2173
 def verdicts(saved: Saved) -> Table:
     rows = [
         {
@@ -73,12 +75,13 @@ def verdicts(saved: Saved) -> Table:
     notes = [
         RULE,
         "A verdict speaks of the stand-ins that it names. It does not say whether the paper's own models would agree.",
-        f"An effect is the mean of the claim's comparisons, for the published scores as for ours. {INTERVALS}",
-        *_published_notes(),
+        f"An effect is the mean of the claim's comparisons. {INTERVALS}",
+        *saved.paper_notes(*_published_notes()),
         *extract_notes(saved),
         *one_tier_notes(saved),
     ]
-    return Table(pd.DataFrame(rows), notes, csv_only=["Numbers"])
+    frame = pd.DataFrame(rows).drop(columns=[] if saved.beside_papers else ["Published"])
+    return Table(frame, notes, csv_only=["Numbers"])
 
 # %% ../../nbs/lib/verdict_exhibits.ipynb #bc901839
 def _caveat(finding: Finding) -> str:
@@ -142,6 +145,17 @@ def controls(saved: Saved) -> Table:
     panels = ((question, [find(each) for each in differences(rows, rivals)]) for question, rivals in CONTROLS.items())
     return _findings_table(panels, "Each effect is a difference in F1.", *extract_notes(saved))
 
+# %% ../../nbs/lib/verdict_exhibits.ipynb #1af26ee8
+def own_comparisons(saved: Saved) -> Table:
+    names = saved.scores(OWN)["system"].unique()
+    pairs = differences(our_rows(saved, *RIVALS, OWN) if len(names) else [], lambda first, _: first["stage"] == OWN)
+    panels = (
+        (f"{name}: difference in {title}", [find(each, metric) for each in pairs if each.rows[0]["system"] == name])
+        for name in names
+        for metric, title in (("f1", "F1"), ("accuracy", "accuracy"))
+    )
+    return _findings_table(panels, "Each pair is scored on the rows that both systems labelled.")
+
 # %% ../../nbs/lib/verdict_exhibits.ipynb #071eb72a
 def _draw_published(axes: Axes, place: int, points: list[float]) -> None:
     reach = axes.get_xlim()[1]  # Llama 3's gains lie far outside, and would squeeze the rest into a line
@@ -163,20 +177,21 @@ def _draw_gain(axes: Axes, place: int, finding: Finding, label: str) -> None:
             look = {"color": FLOOR, "markerfacecolor": "white", "label": "at chance, or one seed"}
         axes.errorbar(100 * effect.value, place, xerr=errors, fmt="o", capsize=3, **look)
 
-# %% ../../nbs/lib/verdict_exhibits.ipynb #f392d2bb
+# %% ../../nbs/lib/verdict_exhibits.ipynb #3d76225a
 def gains(saved: Saved) -> Plot:
     ours = [find(each) for each in differences(our_rows(saved, *TRAINED), _against_baseline)]
     if not ours:
         raise NotRun
-    papers = differences(paper_rows(*TABLE4), WITH_CONTEXT)
+    papers = differences(paper_rows(*TABLE4), WITH_CONTEXT) if saved.beside_papers else []
     names = list(
         dict.fromkeys(
             [*(_row_label(each.comparison.rows[0]) for each in ours), *(each.rows[0]["model"] for each in papers)]
         )
     )
     reach = max([4, *(105 * max(-each.effect.low, each.effect.high) for each in ours if each.effect)])
-    figure, panels = canvas(2, 1.2 + 0.38 * len(names), sharey=True)
-    for axes, split in zip(panels, HELD_OUT, strict=True):
+    splits = [split for split in HELD_OUT if papers or any(each.comparison.rows[0]["split"] == split for each in ours)]
+    figure, panels = canvas(len(splits), 1.2 + 0.38 * len(names), sharey=True)
+    for axes, split in zip(panels, splits, strict=True):
         axes.axvline(0, color=FLOOR, linewidth=0.8)
         axes.set(title=split, xlabel="F1 with context − without, in points", xlim=(-reach, reach))
         for finding in (each for each in ours if each.comparison.rows[0]["split"] == split):
@@ -191,7 +206,7 @@ def gains(saved: Saved) -> Plot:
     return Plot(
         figure,
         [
-            "Each published model has two marks, for summaries by GPT-4o and by Mistral.",
+            *saved.paper_notes("Each published model has two marks, for summaries by GPT-4o and by Mistral."),
             INTERVALS,
             *extract_notes(saved),
         ],

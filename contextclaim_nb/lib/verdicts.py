@@ -56,7 +56,7 @@ def find(comparison: Comparison, metric: str = "f1", blocked: str = "") -> Findi
     effect = measure([comparison], metric) if has_items(comparison) else None
     return Finding(comparison, effect, obstacle(comparison) or blocked)
 
-# %% ../../nbs/lib/verdicts.ipynb #4519ef13
+# %% ../../nbs/lib/verdicts.ipynb #986e06cd
 def judge(saved: Saved, claim: Claim) -> Judgement:
     constant = claim.needs_tiers and bool(one_tier_notes(saved))
     findings = [find(each, claim.metric, "credibility is constant" * constant) for each in claim.compare(saved)]
@@ -74,4 +74,4 @@ def judge(saved: Saved, claim: Claim) -> Judgement:
 
 @lru_cache(maxsize=1)
 def judge_all(saved: Saved) -> list[Judgement]:
-    return [judge(saved, claim) for claim in CLAIMS]
+    return [judge(saved, claim) for claim in CLAIMS if claim.general or saved.beside_papers]

@@ -11,16 +11,7 @@ from pydantic import PositiveInt
 
 from .base import Cap, Entry, Rows, Settings, Share
 
-# %% ../../../nbs/lib/settings/methods.ipynb #58ebef24
-DatasetName = Literal["ct22", "policlaim", "sample_posts", "sample_speeches"]
-
-
-class DataSettings(Settings):
-    posts: DatasetName = "ct22"  # ContextClaim trains and tests on it; RAVE tests on it
-    speeches: DatasetName = "policlaim"  # RAVE's second test set
-    rows: Rows = Rows()  # caps on the posts, for ContextClaim's stages
-
-
+# %% ../../../nbs/lib/settings/methods.ipynb #95152eef
 class PromptSettings(Settings):
     "Template files that replace those in `data/prompts`."
 
