@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/02_ner.ipynb #dd009569
+# %% ../nbs/02_ner.ipynb #7b893cab
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,17 +12,14 @@ from typing import Any
 
 import emoji
 import pandas as pd
-import torch
 from wordcloud import STOPWORDS
 
 from .data import clean_text
 from .lib.chat import Chat
-from .lib.cpu_linear import pack_linears
 from .lib.errors import Failure, status_of
 from .lib.hardware import Hardware, choose_hardware
 from .lib.hub import Checkpoint
-from .lib.int8 import use_int8
-from .lib.loading import classify, load_pretrained
+from .lib.loading import classify, load_pretrained, speed_up
 from .lib.prompts import render
 from .lib.results import require_output
 from .lib.store import Json
@@ -50,7 +47,7 @@ def join_tags(words: Iterable[Span]) -> list[Span]:
         previous = kind
     return spans
 
-# %% ../nbs/02_ner.ipynb #e59c0f22
+# %% ../nbs/02_ner.ipynb #8c13c59e
 def tag(model: Any, tokenizer: Any, texts: list[str]) -> Iterator[tuple[int, list[Span]]]:
     parts = tokenizer(texts, truncation=True, return_overflowing_tokens=True)
     owners = parts["overflow_to_sample_mapping"]
@@ -67,9 +64,7 @@ def tag(model: Any, tokenizer: Any, texts: list[str]) -> Iterator[tuple[int, lis
 
 def load_tagger(checkpoint: Checkpoint, hardware: Hardware) -> tuple[Any, Any]:
     model, tokenizer = load_pretrained("AutoModelForTokenClassification", checkpoint, hardware)
-    if hardware.dtype == torch.bfloat16:
-        use_int8(model.base_model)
-    pack_linears(model)
+    speed_up(model, int8=True)
     return model, tokenizer
 
 

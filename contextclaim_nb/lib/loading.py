@@ -3,15 +3,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading.ipynb #b0a74992
+# %% ../../nbs/lib/loading.ipynb #08a83b60
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from .cpu_linear import pack_linears
 from .errors import InputError
 from .hardware import Hardware, free_memory, token_batches
 from .hub import Checkpoint
+from .int8 import use_int8
 from .unpadded import hidden_states
 
 # %% ../../nbs/lib/loading.ipynb #b2a050e3
@@ -37,6 +39,14 @@ def load_pretrained(auto_class: str, checkpoint: Checkpoint, hardware: Hardware,
         cause = f"Cannot load {checkpoint.path} as {auto_class}: {str(error).strip().splitlines()[0]}"
         raise InputError(cause, "Check the model's name, the network and the free disk space.") from error
     return model.eval(), tokenizer
+
+# %% ../../nbs/lib/loading.ipynb #d03986d5
+def speed_up(model: Any, int8: bool) -> None:
+    "Give a model that only predicts the fastest linear layers that its CPU has. After this it cannot be trained."
+    if model.config.model_type in ("bert", "roberta", "llama", "mistral"):  # others may read their layers' weights
+        if int8 and model.dtype == torch.bfloat16:
+            use_int8(model.base_model)
+        pack_linears(model.base_model)
 
 # %% ../../nbs/lib/loading.ipynb #63245541
 def _logits(model: Any, batch: Any) -> Any:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/local_chat.ipynb #7d334d67
+# %% ../../nbs/lib/local_chat.ipynb #36056830
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from .causal import Tokens, generate, load_causal_lm, option_probabilities, prompt_ids, shared_start
-from .cpu_linear import pack_linears
 from .errors import Failure, InputError
 from .hardware import Hardware
 from .hub import Checkpoint
-from .int8 import use_int8
+from .loading import speed_up
 from .settings.chat import ChatSettings
 from .store import Json
 
@@ -88,12 +87,10 @@ def answer(
         for at, tokens, cut in generate(model, prompts, _stop_ids(model, tokenizer), task["max_tokens"], size, guides):
             yield at, _written_reply(tokenizer.decode(tokens, skip_special_tokens=True).strip(), cut, task["task"])
 
-# %% ../../nbs/lib/local_chat.ipynb #6a0fa717
+# %% ../../nbs/lib/local_chat.ipynb #56b4fc16
 def load_chat_model(checkpoint: Checkpoint, hardware: Hardware, settings: ChatSettings) -> tuple[Any, Any]:
     model, tokenizer = load_causal_lm(checkpoint, hardware, settings.quantize)
-    if settings.int8 and hardware.dtype == torch.bfloat16:
-        use_int8(model.base_model)
-    pack_linears(model.base_model)
+    speed_up(model, settings.int8)
     return model, tokenizer
 
 
