@@ -40,7 +40,7 @@ class Table:
         groups = frame.groupby(self.panel_by, sort=False)
         return [_panel(str(heading), rows.drop(columns=self.panel_by)) for heading, rows in groups]
 
-# %% ../../nbs/lib/formats.ipynb #46287980
+# %% ../../nbs/lib/formats.ipynb #a3dfb1ac
 def _text(column: pd.Series) -> pd.Series:
     pattern = "{:z.3f}" if is_float_dtype(column) else "{}"
     return column.astype(object).map(lambda value: "" if pd.isna(value) else " ".join(pattern.format(value).split()))
@@ -59,7 +59,7 @@ def _panel(heading: str, frame: pd.DataFrame) -> Panel:
             dash = " to " if (frame[f"{whole} low"] < 0).any() else "–"
             cells[f"{whole} 95%"] += (dash + text).where(text != "", "")
         else:
-            cells[name] = text
+            cells[name] = text.replace("0.000", "< 0.001") if name == "p" else text
     return Panel(heading, pd.DataFrame(cells), [name not in words for name in cells])
 
 # %% ../../nbs/lib/formats.ipynb #dd181925

@@ -135,7 +135,7 @@ def rave_errors(saved: Saved) -> Plot:
     rates = [f"{row.dataset} precision {row.precision:.3f}, recall {row.recall:.3f}" for row in paper.itertuples()]
     return Plot(figure, [*_error_notes(scores), *saved.paper_notes(f"Published (GPT-4o, RAVE): {'; '.join(rates)}.")])
 
-# %% ../../nbs/lib/score_plots.ipynb #1536e730
+# %% ../../nbs/lib/score_plots.ipynb #eaf68d5d
 def error_kinds(saved: Saved) -> Plot:
     errors = saved.stats("errors")
     if (labelled := errors.dropna(subset="kind")).empty:
@@ -153,4 +153,7 @@ def error_kinds(saved: Saved) -> Plot:
         axes.set_xlabel(f"Errors ({len(rows)} labelled of {total})")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     legend_above(figure)
-    return Plot(figure, [f"Labelled by {', '.join(labelled['labelled_by'].unique())}, and checked by no one."])
+    notes = [f"Labelled by {', '.join(labelled['labelled_by'].unique())}, and checked by no one."]
+    if (share := (labelled["kind"] == kinds[-1]).mean()) > 0.5:
+        notes.append(f"One kind has {share:.0%} of the labels, which may be the labeller's habit and not the texts'.")
+    return Plot(figure, notes)

@@ -83,7 +83,7 @@ def verdicts(saved: Saved) -> Table:
     frame = pd.DataFrame(rows).drop(columns=[] if saved.beside_papers else ["Published"])
     return Table(frame, notes, csv_only=["Numbers"])
 
-# %% ../../nbs/lib/verdict_exhibits.ipynb #bc901839
+# %% ../../nbs/lib/verdict_exhibits.ipynb #b791f465
 def _caveat(finding: Finding) -> str:
     return finding.obstacle or ("" if finding.effect and finding.effect.covers_seeds else "one seed: covers items only")
 
@@ -95,7 +95,7 @@ def _findings_table(panels: Iterable[tuple[str, list[Finding]]], *notes: str) ->
         | _columns("Effect", each.effect)
         | {
             "p": each.effect.p if each.effect and len(each.comparison.parts) > 1 else float("nan"),
-            "Caveat": _caveat(each),
+            "Caveat": _caveat(each) or None,
         }
         for question, findings in panels
         for each in findings
