@@ -153,6 +153,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                   'contextclaim_nb/encoder_training.py'),
                                                   'contextclaim_nb.encoder_training.AttentionPooling.forward': ( 'encoder_training.html#attentionpooling.forward',
                                                                                                                  'contextclaim_nb/encoder_training.py'),
+                                                  'contextclaim_nb.encoder_training.AttentionPooling.pool': ( 'encoder_training.html#attentionpooling.pool',
+                                                                                                              'contextclaim_nb/encoder_training.py'),
                                                   'contextclaim_nb.encoder_training.CrossAttentionFusion': ( 'encoder_training.html#crossattentionfusion',
                                                                                                              'contextclaim_nb/encoder_training.py'),
                                                   'contextclaim_nb.encoder_training.CrossAttentionFusion.__init__': ( 'encoder_training.html#crossattentionfusion.__init__',

@@ -48,7 +48,7 @@ from .lib.tuning import Prune, Search, combined_score, run_searches
 from .lib.unpadded import hidden_states
 from .summarization import add_context
 
-# %% ../nbs/05_encoder_training.ipynb #ecb7f436
+# %% ../nbs/05_encoder_training.ipynb #976a312d
 Padded = tuple[Tensor, Tensor]  # token ids, and a mask that is true for real tokens
 
 
@@ -61,8 +61,10 @@ class AttentionPooling(nn.Module):
         self.classifier = nn.Sequential(nn.Dropout(dropout), nn.Linear(width, 2))
 
     def forward(self, text: Padded) -> Any:
-        h = hidden_states(self.encoder, *text)
-        a = self.importance(h).float().masked_fill(~text[1][..., None], -math.inf).softmax(dim=1)
+        return self.pool(hidden_states(self.encoder, *text), text[1])
+
+    def pool(self, h: Tensor, real: Tensor) -> Any:
+        a = self.importance(h).float().masked_fill(~real[..., None], -math.inf).softmax(dim=1)
         return self.classifier((a * h).sum(dim=1))
 
 # %% ../nbs/05_encoder_training.ipynb #07302e1d

@@ -2,8 +2,10 @@
 
 from tiny_training import tiny_model
 
-from contextclaim_nb.cli.contests import contests
+from contextclaim_nb import encoder_training
+from contextclaim_nb.cli.contests import contests, training
 from contextclaim_nb.cli.timing import hold
+from contextclaim_nb.data import load_claims
 
 
 def test_in_fp32_every_way_gives_the_stock_ways_outputs(open_study, tmp_path_factory):
@@ -14,3 +16,12 @@ def test_in_fp32_every_way_gives_the_stock_ways_outputs(open_study, tmp_path_fac
     assert list(rows) == ["training", "ner", "summaries", "decisions"] and "tuned_per_second" in rows["training"]
     assert rows["ner"]["agreement"] == rows["summaries"]["agreement"] == 1
     assert rows["decisions"]["agreement"] < 1e-4 and rows["training"]["agreement"] < 0.01
+
+
+def test_the_stock_trainers_get_none_of_our_shortcuts(open_study, tmp_path_factory, monkeypatch):
+    contest = training(open_study(), str(tiny_model(tmp_path_factory, "bert")), load_claims("sample_posts")[:4])
+    calls, unpadded = [], encoder_training.hidden_states
+    monkeypatch.setattr(encoder_training, "hidden_states", lambda *given: calls.append(way) or unpadded(*given))
+    for way in contest.ways:
+        contest.ways[way]()()
+    assert set(calls) == {"ours", "ours_fp32"}

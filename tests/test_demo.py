@@ -4,7 +4,9 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
+import commands
 import nbformat
 import pytest
 from commands import COMMAND, contextclaim
@@ -51,9 +53,12 @@ def test_every_system_predicts_every_row(demo):
 def test_a_finished_run_repeats_with_no_model_to_load(demo, tmp_path):
     out, _ = demo
     before = snapshot(out / "store") | snapshot(out / "results")
-    done = contextclaim("run", "--out", out, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    done = contextclaim("run", "--check", "--out", out, **offline)
+    stages = sorted(shipped("nbs").glob("0*.ipynb"))
+    subprocess.run([sys.executable, commands.__file__, out, *stages], check=True, env=os.environ | offline)
     after = snapshot(out / "store") | snapshot(out / "results")
-    assert "Nothing costly is left to do" in done.stderr
+    assert "Nothing costly is left to do" in done.stdout and len(stages) == 9
     assert [path for path in after if before.get(path) != after[path]] == []
 
 

@@ -60,11 +60,25 @@ def test_accumulation_gives_the_gradient_of_the_larger_batch(cell, bert):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("name", ["bert", "roberta"])
+def test_skipping_the_padding_gives_transformers_own_gradients(name, tmp_path, tmp_path_factory, monkeypatch):
+    study, rows, gradients = tiny_study(tmp_path_factory, tmp_path, [name]), made_up_rows(7, 0, 0), []
+    for states in (encoder_training.hidden_states, lambda encoder, ids, real: encoder(ids, real).last_hidden_state):
+        monkeypatch.setattr(encoder_training, "hidden_states", states)
+        classifier = replace(FUSION, entry=name).untrained(study)
+        classifier.network.eval()
+        accumulate(classifier, tokenize(classifier, rows), torch.tensor(rows["gold"].tolist()))
+        gradients.append([weight.grad for weight in classifier.network.parameters() if weight.grad is not None])
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
 def test_training_learns_stops_early_and_keeps_the_best_epoch(bert):
     changes = ["epochs=30", "learning_rate=2e-3", "patience=3"]
     study = bert(*(f"encoders.bert.training.{change}" for change in changes))
     predictions = run_cells(study, [BASELINE], made_up_rows(64, 12, 12))
-    assert (predictions["label"] == predictions["gold"]).all()
+    assert predictions.query("split == 'dev'").eval("label == gold").all()
+    by_class = predictions.groupby("gold")["probability"]
+    assert by_class.min()[1] > by_class.max()[0] + 0.1  # on test too
 
     (folder,) = steps(study, "encoder")
     f1 = [epoch["f1"] for epoch in read_json(folder / "training.json")["history"]]
@@ -149,7 +163,7 @@ def test_disabled_models_and_contexts_are_left_out(bert):
 
 
 def test_running_out_of_memory_names_the_settings_to_change(bert, monkeypatch):
-    monkeypatch.setattr(encoder_training, "read", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(encoder_training, "hidden_states", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(ContextClaimError, match=r"(?s)ran out of memory.*batch_size.*encoders\.bert\.training"):
         run_cells(bert(), [BASELINE], made_up_rows())
 

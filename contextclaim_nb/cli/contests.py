@@ -49,16 +49,17 @@ def _ways(study: Study, ours: Callable[[Hardware], Any], stock: Callable[[Hardwa
 def mean_gap(ours: Sequence[float], stock: Sequence[float]) -> float:
     return fmean(abs(one - other) for one, other in zip(ours, stock, strict=True))
 
-# %% ../../nbs/cli/contests.ipynb #fb065bcd
+# %% ../../nbs/cli/contests.ipynb #f6367363
 class WithLoss(torch.nn.Module):
-    "Our network, as a `Trainer` wants it."
+    "Our network as a `Trainer` wants it, with transformers' own pass through the encoder."
 
-    def __init__(self, network: torch.nn.Module) -> None:
+    def __init__(self, network: Any) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
-        return {"loss": torch.nn.functional.cross_entropy(self.network((input_ids, attention_mask.bool())), labels)}
+        h = self.network.encoder(input_ids, attention_mask).last_hidden_state
+        return {"loss": torch.nn.functional.cross_entropy(self.network.pool(h, attention_mask.bool()), labels)}
 
 
 def _allocated(classifier: EncoderClassifier, rows: int) -> tuple[Any, Any]:
