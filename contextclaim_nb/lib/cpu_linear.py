@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/lib/cpu_linear.ipynb #64730284
+# %% ../../nbs/lib/cpu_linear.ipynb #f0fd0320
 def replace_linears(network: nn.Module, faster: Callable[[nn.Linear], nn.Module]) -> None:
-    for parent in [module for module in network.modules() if type(module) is not nn.Linear]:
-        for name in [name for name, child in parent.named_children() if type(child) is nn.Linear]:
-            setattr(parent, name, faster(getattr(parent, name)))
+    for name, child in network.named_children():
+        if type(child) is nn.Linear:
+            setattr(network, name, faster(child))
+        else:
+            replace_linears(child, faster)
 
 
 class PackedLinear(nn.Module):

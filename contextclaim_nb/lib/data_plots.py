@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data_plots.ipynb #7a702087
+# %% ../../nbs/lib/data_plots.ipynb #f34430cd
 import numpy as np
 import pandas as pd
 import seaborn as sns
@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from wordcloud import WordCloud
 
 from .canvas import BLUE, GREEN, PALETTE, PUBLISHED, PURPLE, Plot, canvas
-from .data_tables import CLASSES, SPLITS
+from .data_tables import SPLITS
+from .labels import CLASSES
 from .published import dataset_name
 from .saved import Saved, failure_notes
 

@@ -3,17 +3,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data_tables.ipynb #c1ce0afa
+# %% ../../nbs/lib/data_tables.ipynb #ac2092ae
 import pandas as pd
 
 from .credibility import TIERS
 from .formats import UNMATCHED, Table
+from .labels import CLASSES
 from .published import dataset_name, paper_dataset, published_splits
 from .saved import NotRun, Saved, extract_notes, one_tier_notes
 
-# %% ../../nbs/lib/data_tables.ipynb #3ee2fac2
+# %% ../../nbs/lib/data_tables.ipynb #8e39d570
 SPLITS = ["train", "dev", "dev_test", "test"]
-CLASSES = {1: "verifiable", 0: "unverifiable"}
 COUNTS = {"n_verifiable": "Verifiable", "n_unverifiable": "Unverifiable", "n_total": "Total"}
 
 

@@ -114,7 +114,7 @@ def system_of(study: Study, cell: Cell) -> System:
 def first_of_each_system(cells: Sequence[CellKind]) -> list[CellKind]:
     return [cell for cell in cells if cell.seed == cells[0].seed]
 
-# %% ../../nbs/lib/grid.ipynb #070ff133
+# %% ../../nbs/lib/grid.ipynb #6f7a4def
 def training_key(study: Study, cell: Cell) -> Json:
     splits = {split: cell.usable(split) for split in cell.learns_from}
     return {
@@ -137,11 +137,11 @@ def pending(study: Study, cells: Sequence[Cell]) -> list[Json]:
     return [
         {
             "model": cell.entries(study)[cell.entry].model,
-            "key": digest(training_key(study, cell)),
+            "key": digest(key),
             "examples": int((cell.rows["split"] == "train").sum()) * cell.settings(study)["epochs"],
         }
         for cell in cells
-        if not study.store.step_done(cell.family, training_key(study, cell))
+        if not study.store.step_done(cell.family, key := training_key(study, cell))
     ]
 
 # %% ../../nbs/lib/grid.ipynb #6504b83a

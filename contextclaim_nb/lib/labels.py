@@ -13,10 +13,11 @@ import pandas as pd
 from .errors import InputError
 from .user_tables import find_column, has_column, read_table
 
-# %% ../../nbs/lib/labels.ipynb #f2d1658c
+# %% ../../nbs/lib/labels.ipynb #2aaa72ce
 ID_COLUMNS = ("id", "tweet_id")
 LABEL_COLUMNS = ("verifiable", "label", "class_label")
 GOLD_COLUMNS = ("gold", "class_label", "label", "verifiable")
+CLASSES = {1: "verifiable", 0: "unverifiable"}
 SPELLINGS = {1: ("yes", "y", "true", "verifiable"), 0: ("no", "n", "false", "unverifiable", "non-verifiable")}
 LABELS = {spelling: label for label, spellings in SPELLINGS.items() for spelling in spellings}
 

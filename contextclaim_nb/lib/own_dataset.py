@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/own_dataset.ipynb #ca6d5408
+# %% ../../nbs/lib/own_dataset.ipynb #0a2ff60c
 import re
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import pandas as pd
 
 from .errors import InputError
 from .files import digest
-from .labels import GOLD_COLUMNS, ID_COLUMNS, parse_labels
+from .labels import CLASSES, GOLD_COLUMNS, ID_COLUMNS, parse_labels
 from .settings.data import DatasetSettings
 from .user_tables import find_column, has_column, plain_name, read_table, some
 
@@ -62,9 +62,8 @@ def hold_out(rows: pd.DataFrame) -> pd.DataFrame:
     splits = (texts.map(place) // HELD_OUT_SHARE).map(dict(enumerate(missing)))
     return rows.assign(split=splits.reindex(rows.index).fillna(rows["split"]))
 
-# %% ../../nbs/lib/own_dataset.ipynb #94c38689
+# %% ../../nbs/lib/own_dataset.ipynb #de146a29
 FEWEST = {"train": 10, "dev": 3, "dev_test": 3, "test": 3}  # rows of each class
-CLASS_NAMES = {1: "verifiable", 0: "unverifiable"}
 
 
 def _require_enough(name: str, rows: pd.DataFrame, splits: set[str]) -> None:
@@ -73,7 +72,7 @@ def _require_enough(name: str, rows: pd.DataFrame, splits: set[str]) -> None:
         if repeated := own["id"][own["id"].duplicated()].tolist():
             remedy = "Give each row its own id. A spreadsheet rounds long ids unless their column is text."
             raise InputError(f"The {split} split of {name} repeats ids: {some(repeated)}.", remedy)
-        for gold, kind in CLASS_NAMES.items():
+        for gold, kind in CLASSES.items():
             if (count := (own["gold"] == gold).sum()) < FEWEST[split]:
                 cause = f"{name} has too few rows: {count} {kind} in its {split} split, which needs {FEWEST[split]}."
                 raise InputError(cause, "Label more. A file that is to be split needs 20 distinct texts of each class.")
@@ -84,7 +83,7 @@ def read_own_dataset(name: str, settings: DatasetSettings) -> pd.DataFrame:
     parts = [_read_file(path, settings, split) for split, path in settings.paths().items()]
     rows = pd.concat(parts, ignore_index=True)
     if rows["gold"].nunique() < 2:
-        held = f"only {CLASS_NAMES[rows['gold'].iloc[0]]} texts" if len(rows) else "no rows"
+        held = f"only {CLASSES[rows['gold'].iloc[0]]} texts" if len(rows) else "no rows"
         raise InputError(f"{name} holds {held}.", "A classifier needs examples of both classes.")
     rows = hold_out(rows)
     _require_enough(name, rows, {*rows["split"], *settings.paths()})
