@@ -27,7 +27,7 @@ test-services: $(VENV)/installed-dev
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest tests/gpu
 
-benchmark: $(VENV)/installed
+benchmark: $(VENV)/installed-benchmark
 	$(BIN)/contextclaim benchmark $(ARGS)
 
 lab: $(VENV)/installed-lab

@@ -18,7 +18,7 @@ setup(
     license=settings["license"],
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
-    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("lab", "dev")},
+    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("lab", "dev", "benchmark")},
     # The underscores keep the data folder from shadowing the exported module data.py.
     packages=[*find_packages(include=[name, f"{name}.*"]), f"{name}._nbs", f"{name}._data"],
     package_dir={f"{name}._nbs": "nbs", f"{name}._data": "data"},

@@ -106,9 +106,14 @@ def length_counts(claims: pd.DataFrame) -> pd.DataFrame:
     words = claims["clean"].str.split().map(len)
     return claims.assign(words=words).groupby(["dataset", "split", "gold", "words"]).size().reset_index(name="n")
 
-# %% ../nbs/01_data.ipynb #81f55fc3
+# %% ../nbs/01_data.ipynb #0bcc7871
+def same_text(text: str) -> str:
+    "Equal for texts that differ only in links, case and punctuation."
+    return re.sub(r"\W+", "", clean_text(text).casefold())
+
+
 def _findings(claims: pd.DataFrame) -> Iterator[tuple[str, str, str, int]]:
-    claims = claims.assign(text=claims["clean"].map(lambda text: re.sub(r"\W+", "", text.casefold())))
+    claims = claims.assign(text=claims["text"].map(same_text))
     splits = {str(split): rows for split, rows in claims.groupby("split", sort=False)}
     for split, rows in splits.items():
         yield "empty after cleaning", split, "", (rows["clean"] == "").sum()

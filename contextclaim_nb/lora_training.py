@@ -112,7 +112,7 @@ def load_base(base: Checkpoint, hardware: Hardware, training: DecoderTraining) -
     model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     return model, tokenizer
 
-# %% ../nbs/06_lora_training.ipynb #1019ba03
+# %% ../nbs/06_lora_training.ipynb #bdc3258c
 def tokenize(classifier: DecoderClassifier, rows: pd.DataFrame) -> tuple[list[Tokens], list[int]]:
     "Each row's prompt, up to its answer, and the tokens of No and Yes."
     lead_in, no_and_yes = answer_tokens(classifier.tokenizer)
@@ -121,6 +121,12 @@ def tokenize(classifier: DecoderClassifier, rows: pd.DataFrame) -> tuple[list[To
     return [fit_prompt(classifier.tokenizer, classifier.template, row, limit) + lead_in for row in texts], no_and_yes
 
 
+def claim_room(classifier: DecoderClassifier) -> int:
+    "How many tokens a claim can have without being cut. With a context, the two share what the instructions leave."
+    [empty], _ = tokenize(classifier, check_texts(classifier.method, [""], [""]))
+    return (classifier.training.max_tokens - len(empty) - 2) // (1 if classifier.method == "Baseline" else 2)
+
+# %% ../nbs/06_lora_training.ipynb #531d98fe
 def add_lora(model: Any, training: DecoderTraining) -> Any:
     from peft import LoraConfig, get_peft_model
 

@@ -11,7 +11,7 @@ from commands import run_cells
 
 ROOT = Path(__file__).parent.parent
 SUPPORTING = sorted(path for path in ROOT.glob("nbs/*/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts)
-SUPPORTING.append(ROOT / "nbs" / "own_methods.ipynb")
+SUPPORTING += [ROOT / "nbs" / f"{name}.ipynb" for name in ("own_methods", "paper_methods")]
 
 # A name here is a promise to every later release. Add to it on purpose, and never take away.
 PUBLIC = {
@@ -20,6 +20,7 @@ PUBLIC = {
     "encoder_training": {"EncoderClassifier", "load_encoder"},
     "lora_training": {"DecoderClassifier", "load_decoder"},
     "report": {"write_report"},
+    "detector": {"Detector"},
     "own_methods": {"add_method"},
     "lib.errors": {"ContextClaimError", "InputError", "ServiceError"},
     "lib.study": {"Study"},

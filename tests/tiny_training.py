@@ -14,6 +14,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from contextclaim_nb.detector_training import detector_rows, trained_adapter, write_detector
 from contextclaim_nb.lib.files import shipped
 from contextclaim_nb.lib.grid import run_grid
 from contextclaim_nb.lib.study import Study
@@ -136,3 +137,17 @@ def run_cells(study, cells, rows):
 def steps(study, kind):
     """The store's finished steps of one kind."""
     return {path.parent for path in (study.out / "store" / "steps").glob(f"{kind}-*/done.json")}
+
+
+def tiny_detector_study(tmp_path_factory):
+    settings = [f"detector.model={tiny_model(tmp_path_factory, 'roberta')}", "detector.frozen_layers=1"]
+    return Study.open("demo", out=tmp_path_factory.getbasetemp() / "tiny-detector", settings=settings)
+
+
+def tiny_detector(tmp_path_factory):
+    """The folder that notebook 12 writes, for a tiny random RoBERTa."""
+    study = tiny_detector_study(tmp_path_factory)
+    if not (study.out / "detector").exists():
+        rows = detector_rows(study)
+        write_detector(study, trained_adapter(study, rows), rows)
+    return study.out / "detector"

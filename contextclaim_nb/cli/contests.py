@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/contests.ipynb #040b06ca
+# %% ../../nbs/cli/contests.ipynb #aef38e8a
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,6 +15,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from .detector_contest import detector_contest
 from .timing import Contest, Way, hold
 from ..data import split_rows
 from contextclaim_nb.encoder_training import (
@@ -26,7 +27,7 @@ from contextclaim_nb.encoder_training import (
     train_pass,
 )
 from ..lib.causal import prompt_ids
-from ..lib.errors import Failure
+from ..lib.errors import Failure, InputError
 from ..lib.files import atomic, shipped
 from ..lib.hardware import Hardware, choose_hardware
 from ..lib.loading import load_pretrained, quiet_transformers
@@ -222,8 +223,20 @@ def contests(study: Study, encoder: str, rows: int) -> list[Contest]:
         decisions(study, judge.chat, to_decide),
     ]
 
-# %% ../../nbs/cli/contests.ipynb #4c8f29eb
-def run_benchmark(data_dir: Path | None, out: Path, rounds: int) -> str:
+# %% ../../nbs/cli/contests.ipynb #08cf067d
+WORK = ("training", "ner", "summaries", "decisions", "detector")
+
+
+def chosen_contests(study: Study, only: Sequence[str]) -> list[Contest]:
+    if unknown := [work for work in only if work not in WORK]:
+        raise InputError(f"The benchmark has no work {unknown[0]!r}.", f"Valid names: {', '.join(WORK)}.")
+    sentences = split_rows(study, "policlaim", "dev", 192)["text"].tolist()
+    every = contests(study, "bert", 128) if set(only) != {"detector"} else []
+    every.append(detector_contest(study, shipped("data") / "detector", sentences))
+    return [contest for contest in every if not only or contest.work in only]
+
+# %% ../../nbs/cli/contests.ipynb #91fa5a07
+def run_benchmark(data_dir: Path | None, out: Path, rounds: int, only: Sequence[str] = ()) -> str:
     "Write `benchmark.csv` under `out`, and return a table to read."
     settings = []
     if not (data_folder(data_dir) / "wikipedia" / "leads.jsonl.gz").is_file():
@@ -233,7 +246,7 @@ def run_benchmark(data_dir: Path | None, out: Path, rounds: int) -> str:
         ]
     with tempfile.TemporaryDirectory() as folder:
         study, rows = Study.open("cpu", data_dir, folder, settings), []
-        for contest in contests(study, "bert", 128):
+        for contest in chosen_contests(study, only):
             rows.append(hold(contest, rounds) | {"hardware": str(choose_hardware(study.profile))})
             with atomic(out / "benchmark.csv") as partial_file:
                 pd.DataFrame(rows).to_csv(partial_file, index=False, float_format="%.4g")

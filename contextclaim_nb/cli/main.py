@@ -108,6 +108,41 @@ def score(
     result = score_file(predictions, gold, against, lambda dataset, split: read_split(dataset, split, data_dir))
     print(json.dumps(result) if as_json else describe_score(result))
 
+# %% ../../nbs/cli/main.ipynb #0fc4286a
+@app.command()
+def detect(
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FILE|-]", help="CSV, TSV, Excel, JSON Lines, a speech as text, or standard input."),
+    ] = None,
+    text: Annotated[
+        list[str] | None, _option("TEXT", "A text to score, in place of a file. Repeatable.", "--text")
+    ] = None,
+    column: Annotated[str, _option("NAME", "The column of texts, if it is not obvious.")] = "",
+    out: Annotated[
+        Path | None, _option("FILE", "A .csv, .tsv, .xlsx or .jsonl file. Default: standard output.")
+    ] = None,
+    threshold: Annotated[float | None, _option("P", "The lowest probability that is verifiable. Default: 0.5.")] = None,
+    recall: Annotated[float | None, _option("R", "Use the threshold that found this share of the dev claims.")] = None,
+    method: Annotated[str, _option("NAME|PATH", "ready (the default), rave, or a model that you trained.")] = "ready",
+    profile: Annotated[str | None, _option("NAME|FILE", "RAVE's models and search. Default: demo.")] = None,
+    settings: Annotated[list[str] | None, _option("KEY=VALUE...", "Such as device=cpu.", "--set")] = None,
+    data_dir: DataDir = None,
+    kind: Annotated[str, _option("NAME", "csv, tsv, xlsx, jsonl, parquet, speech or lines.", "--format")] = "",
+    encoding: Annotated[str, _option("NAME", "Such as cp1250. Default: UTF-8, UTF-16 or Windows-1252.")] = "",
+    sheet: Annotated[str, _option("NAME", "A workbook's sheet. Default: the first with texts.")] = "",
+) -> None:
+    "Say which texts state something that can be checked."
+    from contextclaim_nb.cli.detect import detect_file, detect_texts
+
+    loading: dict[str, Any] = {"method": method, "threshold": threshold, "recall": recall}
+    loading |= {"profile": profile, "settings": settings or [], "data_dir": data_dir}
+    if (file and text) or (not file and not text and sys.stdin.isatty()):
+        raise InputError("Give either a file or --text.", 'For example: contextclaim detect --text "Rents rose 9%."')
+    if text:
+        return detect_texts(text, out, **loading)
+    detect_file(file or Path("-"), column, {"kind": kind, "encoding": encoding, "sheet": sheet}, out, **loading)
+
 # %% ../../nbs/cli/main.ipynb #19821ef9
 @app.command()
 def freeze(
@@ -131,17 +166,18 @@ def index(
 
     print(f"{build_index(sources, out):,} documents indexed in {out}")
 
-# %% ../../nbs/cli/main.ipynb #fa0a245e
+# %% ../../nbs/cli/main.ipynb #64ed2b24
 @app.command()
 def benchmark(
     data_dir: DataDir = None,
     out: Annotated[Path, _option("DIR", "Where benchmark.csv is written. Default: runs.")] = Path("runs"),
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each way; its fastest counts.")] = 2,
+    only: Annotated[list[str] | None, _option("WORK...", "training, ner, summaries, decisions or detector.")] = None,
 ) -> None:
     "Time our training and inference beside transformers' stock ways, on real posts."
     from contextclaim_nb.cli.contests import run_benchmark
 
-    print(run_benchmark(data_dir, out, rounds))
+    print(run_benchmark(data_dir, out, rounds, only or []))
 
 # %% ../../nbs/cli/main.ipynb #0e29d0c0
 def spread_options(arguments: Sequence[str]) -> list[str]:
@@ -155,7 +191,7 @@ def spread_options(arguments: Sequence[str]) -> list[str]:
         spread.append(argument)
     return spread
 
-# %% ../../nbs/cli/main.ipynb #0c9023ed
+# %% ../../nbs/cli/main.ipynb #cc300743
 def main() -> None:
     try:
         app(spread_options(sys.argv[1:]), prog_name="contextclaim")
@@ -164,5 +200,6 @@ def main() -> None:
         sys.exit(2 if isinstance(error, InputError) else 1)
     except SystemExit as stop:
         if stop.code == 130:  # typer's answer to Ctrl-C
-            print("\nInterrupted. Finished work is kept: run the same command to go on.", file=sys.stderr)
+            resumes = " Finished work is kept: run the same command to go on." * (sys.argv[1:2] == ["run"])
+            print(f"\nInterrupted.{resumes}", file=sys.stderr)
         raise

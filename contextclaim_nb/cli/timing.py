@@ -48,7 +48,7 @@ def memory_growth() -> Iterator[list[int]]:
     finally:
         done.set()
 
-# %% ../../nbs/cli/timing.ipynb #e10bbc81
+# %% ../../nbs/cli/timing.ipynb #9a04cab8
 def _turn(contest: Contest, way: Way) -> tuple[float, int, Any]:
     "Seconds, peak bytes and outputs."
     with memory_growth() as samples:
@@ -67,7 +67,7 @@ def hold(contest: Contest, rounds: int) -> dict[str, Any]:
             turns[name].append(_turn(contest, way))
             print(f"\r{contest.work}, round {number}, {name}: {turns[name][-1][0]:.1f} s", file=sys.stderr)
     speeds = {name: contest.items / min(turn[0] for turn in own) for name, own in turns.items()}
-    agreement = contest.agreement(turns["ours"][0][2], turns["stock"][0][2])
+    agreements = {name: contest.agreement(own[0][2], turns["stock"][0][2]) for name, own in turns.items()}
     return (
         {
             "work": contest.work,
@@ -75,7 +75,8 @@ def hold(contest: Contest, rounds: int) -> dict[str, Any]:
             "model": contest.model,
             "items": contest.items,
         }
-        | {"agreement": agreement, "agreement_is": contest.agreement_is}
+        | {"agreement": agreements["ours"], "agreement_is": contest.agreement_is}
+        | {f"{name}_agreement": value for name, value in agreements.items() if name not in ("ours", "stock")}
         | {f"{name}_per_second": speed for name, speed in speeds.items()}
         | {f"{name}_peak_gb": max(turn[1] for turn in own) / 1e9 for name, own in turns.items()}
     )

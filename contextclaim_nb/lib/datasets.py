@@ -75,3 +75,13 @@ def read_split(dataset: str, split: str, data_dir: Path | None = None) -> pd.Dat
     if split not in set(rows["split"]):
         raise InputError(f"{dataset} has no split {split!r}.", f"Its splits are {', '.join(rows['split'].unique())}.")
     return rows[rows["split"] == split].reset_index(drop=True)
+
+# %% ../../nbs/lib/datasets.ipynb #c2a8a1b8
+def read_silver(data_dir: Path) -> pd.DataFrame:
+    parts = []
+    for path in dataset_files("policlaim_silver", data_dir).values():
+        sheet = pd.read_excel(path, keep_default_na=False)
+        ids = [f"{path.name.split('_')[0]}-{number + 1}" for number in sheet.index]
+        sheet = sheet.assign(id=ids, text=sheet["SENTENCES"], gold=sheet["likelihood"] == 3, split="train")
+        parts.append(sheet[sheet["likelihood"].isin([0, 3])])
+    return tidy("policlaim", pd.concat(parts))

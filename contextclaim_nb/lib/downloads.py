@@ -12,7 +12,7 @@ import pooch
 from .errors import InputError
 from .files import file_digest, shipped
 
-# %% ../../nbs/lib/downloads.ipynb #c502ad2b
+# %% ../../nbs/lib/downloads.ipynb #30e30dbb
 def checked_file(path: Path, url: str, sha256: str) -> Path:
     "`path`, downloaded first if it is missing. Only a finished download with the right checksum is kept."
     if not path.exists():
@@ -29,7 +29,8 @@ def checked_file(path: Path, url: str, sha256: str) -> Path:
 def dataset_files(dataset: str, data_dir: Path) -> dict[str, Path]:
     "A dataset's checked files by name."
     source = tomllib.loads((shipped("data") / "sources.toml").read_text(encoding="utf-8"))[dataset]
+    folder = data_dir / source.get("folder", dataset)
     return {
-        name: checked_file(data_dir / dataset / name, source["base"] + file.get("remote", "") + name, file["sha256"])
+        name: checked_file(folder / name, source["base"] + file.get("remote", "") + name, file["sha256"])
         for name, file in source["files"].items()
     }

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/grid.ipynb #3c140bfc
+# %% ../../nbs/lib/grid.ipynb #592d49bf
 import pkgutil
 import sys
 import time
@@ -20,6 +20,7 @@ from .errors import ContextClaimError, InputError
 from .executor import run_jobs
 from .files import digest, read_json, write_json
 from .hardware import choose_hardware, free_memory
+from .origins import save_origin
 from .results import System, require_output
 from .settings.base import short_name
 from .settings.training import Trained
@@ -210,7 +211,7 @@ def _saved(study: Study, cell: Cell) -> tuple[pd.DataFrame, Json] | None:
     )
     return frame.assign(probability=probability, label=(probability >= 0.5).astype("Int8")), about
 
-# %% ../../nbs/lib/grid.ipynb #182655a4
+# %% ../../nbs/lib/grid.ipynb #956fd940
 def _refuse_twins(study: Study, cells: Sequence[Cell]) -> None:
     names = [system_of(study, cell).name for cell in first_of_each_system(cells)]
     for name in names:
@@ -219,15 +220,18 @@ def _refuse_twins(study: Study, cells: Sequence[Cell]) -> None:
             raise InputError(f"The profile describes two systems that would both be called {name}.", remedy)
 
 
-def run_grid(study: Study, stage: str, cells: Sequence[Cell]) -> None:
+def run_grid(study: Study, stage: str, cells: Sequence[Cell], whole: bool = True) -> None:
     "Run the cells that are not in the store, and save the predictions of all under `stage`."
     _refuse_twins(study, cells)
-    with study.results.stage(stage) as save:
+    with study.results.stage(stage, whole) as save:
 
         def publish(cell: Cell) -> bool:
             saved = _saved(study, cell)
             if saved:
-                save(system_of(study, cell), cell.seed, *saved)
+                system, (frame, about) = system_of(study, cell), saved
+                save(system, cell.seed, frame, about)
+                dev_verifiable = frame.query("split == 'dev' and gold == 1")["probability"].dropna().tolist()
+                save_origin(study, study.out / about["folder"], system.name, cell.context, dev_verifiable)
             return saved is not None
 
         missing = [cell for cell in cells if not publish(cell)]

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/profile.ipynb #1c196354
+# %% ../../nbs/lib/profile.ipynb #77e96bb4
 import difflib
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,9 +21,9 @@ from .settings.chat import ChatSettings
 from .settings.cluster import ClusterSettings
 from .settings.data import KNOWN_DATASETS, DatasetSettings, DataSettings
 from .settings.search import SearchSettings
-from .settings.training import DecoderSettings, EncoderSettings, TuningSettings
+from .settings.training import DecoderSettings, DetectorSettings, EncoderSettings, TuningSettings
 
-# %% ../../nbs/lib/profile.ipynb #3598ebbd
+# %% ../../nbs/lib/profile.ipynb #ee2b0c02
 PROFILE_FORMAT = 1
 
 
@@ -54,6 +54,7 @@ class Profile(Settings):
     rave: methods.RaveSettings
     ablations: methods.AblationSettings = methods.AblationSettings()
     errors: methods.ErrorSettings
+    detector: DetectorSettings = DetectorSettings()
     cluster: ClusterSettings = ClusterSettings()
 
 # %% ../../nbs/lib/profile.ipynb #b3f9d0fe
@@ -175,10 +176,8 @@ def _references(profile: Profile) -> Iterator[tuple[str, str, Mapping[str, Any]]
                 for named in getattr(trained, setting, None) or ():
                     yield f"{family}.{name}.{setting}", named, profile.contexts
 
-# %% ../../nbs/lib/profile.ipynb #bb77b0b4
-def load_profile(name: str | Path, settings: Sequence[str] = ()) -> Profile:
-    "The profile called `name`, or in the file `name`, with `KEY=VALUE` settings applied."
-    table = _read(profile_file(name))
+# %% ../../nbs/lib/profile.ipynb #59a579ce
+def checked_profile(table: dict[str, Any], settings: Sequence[str]) -> Profile:
     for setting in settings:
         table = merge(table, parse_setting(setting))
     try:
@@ -200,3 +199,8 @@ def load_profile(name: str | Path, settings: Sequence[str] = ()) -> Profile:
     if mistakes:
         raise InputError("\n".join(mistakes))
     return profile
+
+
+def load_profile(name: str | Path, settings: Sequence[str] = ()) -> Profile:
+    "The profile called `name`, or in the file `name`, with `KEY=VALUE` settings applied."
+    return checked_profile(_read(profile_file(name)), settings)

@@ -3,25 +3,37 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/user_tables.ipynb #75cea2b5
+# %% ../../nbs/lib/user_tables.ipynb #36a59f4f
 import csv
-import io
-import json
-import zipfile
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow as pa
-from bs4 import UnicodeDammit
 
+from .cells import Absent, Row, Rows, as_text
 from .errors import InputError
+from contextclaim_nb.lib.table_formats import (
+    Lines,
+    json_objects,
+    parquet_objects,
+    reading,
+    separated_rows,
+    sheet_rows,
+    text_lines,
+    workbook,
+)
 
-# %% ../../nbs/lib/user_tables.ipynb #1d8c2e39
-Rows = list[tuple[int, list[str]]]  # each row's line number and cells
+# %% ../../nbs/lib/user_tables.ipynb #8a81250b
+@dataclass(frozen=True)
+class UserTable:
+    names: list[str]
+    rows: Rows  # each as wide as `names`
+    notes: tuple[str, ...] = ()  # what was left out, for the user
 
 
 def plain_name(name: str) -> str:
@@ -35,99 +47,116 @@ def some(values: Sequence[str], count: int = 5) -> str:
     return shown + (f" and {len(values) - count:,} more" if len(values) > count else "")
 
 
-def _text(path: Path, encoding: str) -> str:
-    data = path.read_bytes()
-    text = data.decode(encoding) if encoding else UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup
-    return (text or "").removeprefix("\ufeff")
+def filled(cells: Iterable[Any]) -> list[str]:
+    return [text for cell in cells if (text := as_text(cell).strip())]
 
-# %% ../../nbs/lib/user_tables.ipynb #de8f594d
+# %% ../../nbs/lib/user_tables.ipynb #346af6eb
 HEADER_WITHIN = 30  # rows
 
 
-def _likeness(cells: list[str], wanted: Collection[str]) -> tuple[int, int]:
-    return len({plain_name(cell) for cell in cells} & set(wanted)), sum(bool(cell.strip()) for cell in cells)
+def could_be_names(cells: Sequence[str]) -> bool:
+    return not any(cell.isdigit() or len(cell.split()) > 4 or cell.endswith((".", "!")) for cell in cells)
 
 
-def _best_likeness(rows: Iterable[list[str]], wanted: Collection[str]) -> tuple[int, int]:
-    return max((_likeness(cells, wanted) for cells in islice(rows, HEADER_WITHIN)), default=(0, 0))
+def find_header(rows: Iterable[Row], wanted: Collection[str]) -> tuple[tuple[int, ...], Row]:
+    "How much the likeliest row looks like a header, and that row."
+    top, ranked, fullest = list(islice((row for row in rows if filled(row[1])), HEADER_WITHIN)), [], 0
+    for at, (line, row) in enumerate(top):
+        cells = filled(row)
+        is_data = len(cells) <= fullest and (any(map(str.isdigit, "".join(cells))) or not could_be_names(cells))
+        named = 0 if is_data else len(set(map(plain_name, cells)) & set(wanted))
+        fits = not is_data and all(len(below) == len(row) for _, below in top[at + 1 : at + 3])
+        ranked.append(((named, min(len(cells), 2), fits, -line, len(cells)), (line, row)))
+        fullest = max(fullest, len(cells))
+    return max(ranked, default=((0, 0), (0, [])))
 
-
-def _under_header(rows: Rows, wanted: Collection[str], path: Path) -> pd.DataFrame:
-    if not (rows := [(line, cells) for line, cells in rows if any(cell.strip() for cell in cells)]):
-        raise InputError(f"Cannot read {path}: it is empty.")
-    top = [_likeness(cells, wanted) for _, cells in rows[:HEADER_WITHIN]]
-    start = max(range(len(top)), key=lambda at: (top[at][0], 0 if top[at][0] else min(top[at][1], 2)))
-    (_, names), body = rows[start], dict(rows[start + 1 :])
-    for line, cells in body.items():
-        if any(cell.strip() for cell in cells[len(names) :]):
+# %% ../../nbs/lib/user_tables.ipynb #873bc1a9
+def _under_header(rows: Rows, wanted: Collection[str], path: Path, ragged: bool = False) -> UserTable:
+    _, (start, header) = find_header(rows(), wanted)
+    names, used = list(map(as_text, header)), {at for at, name in enumerate(header) if filled([name])}
+    for line, cells in (row for row in rows() if row[0] > start):
+        if not ragged and filled(cells[len(names) :]):
             cause = f"{path}: line {line} has {len(cells)} cells, and the header names {len(names)}: {some(names)}."
             raise InputError(cause, "Name every column in a header, and put quotes around a text that has separators.")
-    filled = [(cells + [""] * len(names))[: len(names)] for cells in body.values()]
-    return pd.DataFrame(filled, list(body), names, dtype="str")
+        used |= {at for at, cell in enumerate(cells) if at not in used and filled([cell])}
 
-# %% ../../nbs/lib/user_tables.ipynb #08a38e9f
-def _records(text: str, separator: str, **options: Any) -> Rows:
-    reader, rows, line = csv.reader(io.StringIO(text, newline=""), delimiter=separator, **options), [], 1
+    def kept(cells: list[Any]) -> list[Any]:
+        return [cells[at] if at < len(cells) else "" for at in sorted(used)]
+
+    def body() -> Iterator[Row]:
+        for line, cells in rows():
+            if line > start and (filled(cells) or (cells == [""] and len(names) == 1)):
+                yield line, kept(cells)
+
+    titled = any(filled(cells) for line, cells in islice(rows(), start) if line < start)
+    return UserTable(kept(names), body, (f"The header is on line {start}; what is above it is left out.",) * titled)
+
+# %% ../../nbs/lib/user_tables.ipynb #2d1d5008
+def top_rows(lines: Lines, separator: str, skip_spaces: bool = True) -> list[Row]:
+    top = "".join(islice(lines(), 1000))[:100_000].splitlines()
+    return list(enumerate(csv.reader(top, delimiter=separator, skipinitialspace=skip_spaces), 1))
+
+
+def separator_of(lines: Lines, wanted: Collection[str]) -> str:
+    return max("\t,;|", key=lambda separator: find_header(top_rows(lines, separator), wanted)[0])
+
+
+def _separated(lines: Lines, wanted: Collection[str], keep_spaces: bool) -> Rows:
+    if (separator := separator_of(lines, wanted)) != "\t":
+        trimmed, exact = (find_header(top_rows(lines, separator, skip), wanted)[1] for skip in (True, False))
+        skip = not keep_spaces or trimmed != exact  # a header typed as "id, text" shows that the spaces are layout
+        return lambda: separated_rows(lines(), separator, strict=True, skipinitialspace=skip)
     try:
-        for cells in reader:
-            rows.append((line, cells))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {line}: {error}") from error
-    return rows
+        deque(separated_rows(lines(), separator, strict=True), maxlen=0)
+    except ValueError:
+        return lambda: separated_rows(lines(), separator, quoting=csv.QUOTE_NONE)
+    return lambda: separated_rows(lines(), separator, strict=True)
+
+# %% ../../nbs/lib/user_tables.ipynb #ccfc1829
+def _sheet(path: Path, wanted: Collection[str], name: str) -> UserTable:
+    with workbook(path) as book:
+        ranks = {sheet.title: find_header(enumerate(map(list, sheet.values)), wanted)[0] for sheet in book.worksheets}
+    if name and name not in ranks:
+        raise InputError(f"{path} has no sheet {name!r}. Its sheets are {some(list(ranks), 20)}.")
+    name = name or max(ranks, key=lambda title: (ranks[title][0], ranks[title][1] > 0))
+    table = _under_header(partial(sheet_rows, path, name), wanted, path, ragged=True)
+    others = [title for title in ranks if title != name and ranks[title][1]]
+    return replace(table, notes=(f"Reading the sheet {name!r}, and not {some(others)}.",) * bool(others) + table.notes)
 
 
-def _separated(text: str, wanted: Collection[str]) -> Rows:
-    top = text[:100_000].splitlines()
-    separator = max(",\t;|", key=lambda one: _best_likeness(csv.reader(top, delimiter=one), wanted))
-    if separator != "\t":
-        return _records(text, separator, strict=True, skipinitialspace=True)
-    with suppress(ValueError):
-        return _records(text, separator, strict=True)
-    return _records(text, separator, quoting=csv.QUOTE_NONE)
+def _objects(objects: Callable[[], Iterator[tuple[int, dict[str, Any]]]]) -> UserTable:
+    names = list(dict.fromkeys(name for _, row in objects() for name in row))
+    return UserTable(names, lambda: ((line, [row.get(name, Absent()) for name in names]) for line, row in objects()))
 
-# %% ../../nbs/lib/user_tables.ipynb #a1385e27
-def _cell(value: Any) -> str:
-    return "" if value is None else str(value)
+# %% ../../nbs/lib/user_tables.ipynb #7087b9d3
+KINDS = {".xlsx": "xlsx", ".xlsm": "xlsx", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 
 
-def _workbook(path: Path, wanted: Collection[str]) -> Rows:
-    from openpyxl import load_workbook
+def open_table(
+    path: Path, wanted: Collection[str], encoding: str = "", kind: str = "", sheet: str = "", keep_spaces: bool = False
+) -> UserTable:
+    "`wanted` are plain names that the header may hold. The suffix gives the `kind`, unless that is named."
+    kind = kind or KINDS.get(path.suffix.lower(), "csv")
+    with reading(path):
+        if kind == "parquet":
+            table = _objects(partial(parquet_objects, path))
+        elif kind == "xlsx":
+            table = _sheet(path, wanted, sheet)
+        elif kind == "jsonl":
+            lines = text_lines(path, encoding)
+            table = _objects(lambda: json_objects(lines()))
+        else:
+            table = _under_header(_separated(text_lines(path, encoding), wanted, keep_spaces), wanted, path)
+    if not table.names:
+        raise InputError(f"Cannot read {path}: it is empty.")
+    return table
 
-    sheets = [[list(map(_cell, row)) for row in sheet.values] for sheet in load_workbook(path, data_only=True)]
-    return list(enumerate(max(sheets, key=lambda rows: _best_likeness(rows, wanted)[0]), 1))
 
-
-def _json_lines(text: str) -> pd.DataFrame:
-    rows = {}
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if line.strip():
-            try:
-                rows[number] = {name: _cell(value) for name, value in json.loads(line, parse_float=str).items()}
-            except (ValueError, AttributeError) as error:
-                raise ValueError(f"line {number} is not a JSON object") from error
-    return pd.DataFrame(list(rows.values()), list(rows), dtype="str").fillna("")
-
-# %% ../../nbs/lib/user_tables.ipynb #c98150f7
 def read_table(path: Path, wanted: Collection[str], encoding: str = "") -> pd.DataFrame:
-    "Every cell as text, indexed by line, without the empty rows. `wanted` are plain names that the header may hold."
-    suffix = path.suffix.lower()
-    try:
-        if suffix == ".parquet":
-            return pd.read_parquet(path).astype("str").fillna("").rename(columns=str).pipe(_numbered)
-        if suffix in (".jsonl", ".ndjson"):
-            return _json_lines(_text(path, encoding))
-        rows = _workbook(path, wanted) if suffix in (".xlsx", ".xlsm") else _separated(_text(path, encoding), wanted)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, LookupError, csv.Error, zipfile.BadZipFile, pa.ArrowException) as error:
-        remedy = "Give CSV, TSV, Excel (.xlsx), JSON Lines (.jsonl) or Parquet, with named columns."
-        raise InputError(f"Cannot read {path} as a table: {error}.", remedy) from error
-    return _under_header(rows, wanted, path)
-
-
-def _numbered(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.set_axis(range(1, len(frame) + 1))
+    "Every cell as text, indexed by line."
+    table = open_table(path, wanted, encoding)
+    rows = {line: list(map(as_text, cells)) for line, cells in table.rows()}
+    return pd.DataFrame(list(rows.values()), list(rows), table.names, dtype="str")
 
 # %% ../../nbs/lib/user_tables.ipynb #e1f9fe0b
 def find_column(table: pd.DataFrame, names: Sequence[str], path: Path, remedy: str = "") -> pd.Series:

@@ -94,3 +94,15 @@ class TuningSettings(Settings):
     dropout: Range[Dropout] = (0.1, 0.35)  # not searched for the baseline
     warmup: Range[Share] = (0.1, 0.2)
     learning_rate: Range[PositiveFloat] = (5e-6, 5e-5)  # on a log scale
+
+# %% ../../../nbs/lib/settings/training.ipynb #01a4f5fa
+class DetectorSettings(Settings):
+    model: str = "FacebookAI/roberta-large@722cf37b1afa9454edce342e7895e588b6ff1d59"  # any RoBERTa
+    rows: Rows = Rows()  # caps on each dataset's splits
+    silver: bool = True  # also train on PoliClaim's silver rows
+    frozen_layers: Annotated[int, Field(ge=0)] = 12
+    epochs: PositiveInt = 3
+    batch_size: PositiveInt = 16
+    learning_rate: PositiveFloat = 4e-4
+    rank: PositiveInt = 8
+    alpha: PositiveInt = 16

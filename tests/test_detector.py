@@ -1,0 +1,161 @@
+"""`Detector`: the shipped weights, their training, and the papers' methods on new texts."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+from scripted_openai import ScriptedOpenAI, completion, prompt_of
+from tiny_training import tiny_detector, tiny_detector_study, tiny_model
+
+from contextclaim_nb.cli.detector_contest import detector_contest
+from contextclaim_nb.cli.timing import hold
+from contextclaim_nb.data import load_claims, same_text
+from contextclaim_nb.detector import Detector
+from contextclaim_nb.detector_training import detector_rows, trained_adapter
+from contextclaim_nb.encoder_training import EncoderCell, with_rows
+from contextclaim_nb.lib.detector_scores import detector_scores
+from contextclaim_nb.lib.errors import InputError
+from contextclaim_nb.lib.files import read_json, shipped, write_json
+from contextclaim_nb.lib.grid import run_grid
+from contextclaim_nb.lib.study import Study
+from contextclaim_nb.lora_training import DecoderCell
+
+SHIPPED = shipped("data") / "detector"
+POSTS = load_claims("sample_posts")["text"]
+
+
+@pytest.fixture(scope="module")
+def ready():
+    return Detector.load()
+
+
+def test_importing_it_prints_nothing_and_loads_no_chapter():
+    code = "import sys, contextclaim_nb.detector; assert 'contextclaim_nb.data' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout + done.stderr == ""
+
+
+def test_a_text_gets_the_same_probability_in_any_batch(ready):
+    texts = [*POSTS[:30], "So be it. " * 60]
+    together = ready.predict(texts)["probability"]
+    for at in (0, 7, 19, 30):
+        assert ready.predict(texts[at])["probability"].item() == pytest.approx(together[at], abs=0.01)
+
+
+def test_a_column_keeps_its_index_and_its_missing_values(ready):
+    found = ready.predict(pd.Series(["Rents in Leeds rose 9% last year.", None], index=["b", "a"]))
+    assert found["status"].to_dict() == {"b": "ok", "a": "empty"} and found["verifiable"].tolist() == [1, pd.NA]
+    assert list(ready.predict([]).columns) == ["text", "verifiable", "probability", "status"]
+
+
+@pytest.mark.parametrize("recall", [0.5, 0.9, 0.99, 1])
+def test_a_wanted_recall_is_reached_on_the_dev_rows_by_the_highest_threshold(ready, recall):
+    dev = pd.read_csv(SHIPPED / "predictions.csv").query("split == 'dev' and gold == 1")["probability"]
+    threshold = ready.predict([], recall=recall).attrs["threshold"]
+    assert (dev > threshold).mean() < recall <= (dev >= threshold).mean()
+
+
+@pytest.mark.parametrize(
+    ("texts", "options", "message"),
+    [
+        ([3], {}, "Text 1 is not a string"),
+        (pd.DataFrame({"text": ["a"]}), {}, "one column"),
+        (["a", "a" * 100_001], {}, "Text 2 has 100,001"),
+        (["a"], {"threshold": 50}, "from 0 to 1"),
+        (["a"], {"threshold": 0.5, "recall": 0.9}, "both"),
+    ],
+)
+def test_bad_arguments_are_named(ready, texts, options, message):
+    with pytest.raises(InputError, match=message):
+        ready.predict(texts, **options)
+
+
+def test_the_shipped_weights_give_the_recorded_dev_predictions(ready, data_dir):
+    recorded = pd.read_csv(SHIPPED / "predictions.csv", dtype={"id": str}).query("split == 'dev'")[::40]
+    rows = recorded.merge(pd.concat(load_claims(name, data_dir) for name in ("ct22", "policlaim")))
+    gaps = (ready.predict(rows["text"])["probability"] - rows["probability"]).abs()
+    assert len(rows) == len(recorded) and gaps.mean() < 0.02  # a processor without bf16 rounds differently
+
+
+def test_the_model_card_holds_the_recorded_scores():
+    card = (shipped("data").parent / "docs" / "model-card.md").read_text(encoding="utf-8")
+    for split, row in detector_scores(SHIPPED).iterrows():
+        assert f"| {row.accuracy:.3f} ({row.low:.3f} to {row.high:.3f}) |".replace("0.", ".") in card, split
+
+
+def test_no_held_out_text_is_trained_on(data_dir, tmp_path):
+    rows = detector_rows(Study.open("cpu", data_dir, tmp_path))
+    letters, trains = rows["text"].map(same_text), rows["split"] == "train"
+    assert not set(letters[trains]) & set(letters[~trains])
+    assert rows[trains].groupby("dataset").size().to_dict() == read_json(SHIPPED / "detector.json")["trained_on"]
+
+
+def test_training_does_not_depend_on_the_test_rows(tmp_path_factory):
+    study = tiny_detector_study(tmp_path_factory)
+    rows = detector_rows(study)
+    assert trained_adapter(study, rows[rows["split"].isin(["train", "dev"])]) == trained_adapter(study, rows)
+
+
+def test_a_later_format_and_an_unknown_method_are_refused(tmp_path, tmp_path_factory):
+    folder = shutil.copytree(tiny_detector(tmp_path_factory), tmp_path / "copy")
+    write_json(folder / "detector.json", {"format": 2})
+    for method, message in ((folder, "format version 2"), ("rvae", "no method or saved model 'rvae'")):
+        with pytest.raises(InputError, match=message):
+            Detector.load(method)
+
+
+def test_in_fp32_the_detector_gives_the_stock_pipelines_probabilities(open_study, tmp_path_factory):
+    contest = detector_contest(open_study("precision=fp32"), tiny_detector(tmp_path_factory), ["Up.", "Rents rose 9%."])
+    ways = {name: contest.ways[name] for name in ("ours", "stock")}
+    assert ways["ours"]()() == pytest.approx(ways["stock"]()(), abs=1e-4)
+    assert hold(replace(contest, ways=ways), rounds=1)["agreement"] == 1
+
+
+@pytest.mark.parametrize("kind", [EncoderCell, DecoderCell])
+def test_a_trained_model_gives_raw_texts_the_probabilities_of_its_run(kind, tmp_path, tmp_path_factory):
+    model = tiny_model(tmp_path_factory, "bert" if kind is EncoderCell else "llama3")
+    settings = [f"{kind.family}s.small.model={model}", "precision=fp32", "contexts.summary.kind=extracts"]
+    settings += ["data.rows={train=4, dev=4, dev_test=2, test=2}", "decoders.small.training.max_tokens=2000"]
+    study = Study.open("demo", out=tmp_path / "run", settings=[*settings, "encoders.small.training.claim_tokens=200"])
+    [cell] = with_rows(study, [kind("small", "ContextClaim", "summary", 42)])
+    run_grid(study, "stage", [cell])
+    [path], rows = study.results.prediction_files(), cell.rows.merge(study.results.predictions()[["id", "probability"]])
+
+    detector = Detector.load(path, cache=tmp_path / "cache", recall=1)
+    found = detector.predict([*rows["text"], "<b>Leeds</b> " * 300, ""])
+    assert list(found["probability"][:-2]) == pytest.approx(list(rows["probability"]), abs=1e-3)
+    assert list(found["summary"][:-2]) == list(rows["context"]) and list(found["status"][-2:]) == ["ok", "empty"]
+    assert [bool(sources) for sources in found["sources"]] == [bool(summary) for summary in found["summary"]]
+    assert found["summary"].any() and "<b>" not in found._repr_html_()
+
+    [origin] = study.out.glob("store/steps/*/origin.json")
+    origin.unlink()  # as in a run from before there was such a file
+    with pytest.raises(InputError, match="Repeat"):
+        Detector.load(origin.parent)
+    weights = {file: file.stat().st_mtime_ns for file in origin.parent.glob("*.safetensors")}
+    run_grid(study, "stage", [cell])
+    assert origin.exists() and weights == {file: file.stat().st_mtime_ns for file in weights}
+
+
+def test_rave_shows_its_judges_snippets_and_marks_a_refusal(tmp_path):
+    def answer(body):
+        if "VERIFIABLE" in str(body["response_format"]):
+            refused = "Refuse me" in prompt_of(body)
+            return completion(None, refusal="No.") if refused else completion('{"label": "VERIFIABLE"}')
+        return completion(json.dumps({"entities": [{"name": name, "type": "ORG"}] * (name in prompt_of(body))}))
+
+    name = next(word for word in POSTS[0].split()[1:] if word.istitle() and word.isalpha())
+    with ScriptedOpenAI(otherwise=answer) as server:
+        rave = Detector.load("rave", settings=[*server.settings("small"), "rave.k=2"], cache=tmp_path)
+        found = rave.predict([POSTS[0], "Refuse me."])
+    assert found["verifiable"].tolist() == [1, pd.NA] and found["status"][1].startswith("failed")
+    assert found["entities"][0] == [{"name": name, "type": "ORG"}] and 0 < len(found["sources"][0]) <= 2
+    for source in found["sources"][0]:
+        assert source["score"] == pytest.approx(0.6 * source["relevance"] + 0.4 * source["credibility"], abs=1e-3)
+        assert any(source["title"] in prompt_of(body) for body in server.requests)
+    with pytest.raises(InputError, match="no dev scores"):
+        rave.predict([], recall=0.9)
