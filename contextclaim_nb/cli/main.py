@@ -179,14 +179,14 @@ def benchmark(
 
     print(run_benchmark(data_dir, out, rounds, only or []))
 
-# %% ../../nbs/cli/main.ipynb #0e29d0c0
+# %% ../../nbs/cli/main.ipynb #bd47e7fe
 def spread_options(arguments: Sequence[str]) -> list[str]:
     spread: list[str] = []
     option = ""
     for argument in arguments:
         if argument.startswith("-"):
             option = argument.partition("=")[0]
-        elif option in ("--only", "--target", "--set") and spread[-1] != option:
+        elif spread[-1:] != [option] and (option in ("--only", "--target") or (option == "--set" and "=" in argument)):
             spread.append(option)
         spread.append(argument)
     return spread
