@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/lib/cpu_linear.ipynb #f0fd0320
+# %% ../../nbs/lib/cpu_linear.ipynb #0c8ddfa1
 def replace_linears(network: nn.Module, faster: Callable[[nn.Linear], nn.Module]) -> None:
     for name, child in network.named_children():
         if type(child) is nn.Linear:
@@ -29,7 +29,8 @@ class PackedLinear(nn.Module):
 
 
 def pack_linears(network: nn.Module) -> None:
-    "Does nothing unless `network` is in bf16, on a CPU with the instructions for it."
+    "Does nothing unless `network` is on a CPU with AVX-512 instructions for its type."
     weight = next(network.parameters())
-    if weight.is_cpu and weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
+    fast = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported(), torch.float32: torch.cpu._is_avx512_supported()}
+    if weight.is_cpu and fast.get(weight.dtype):
         replace_linears(network, PackedLinear)

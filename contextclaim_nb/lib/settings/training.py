@@ -100,8 +100,8 @@ class DetectorSettings(Settings):
     model: str = "FacebookAI/roberta-large@722cf37b1afa9454edce342e7895e588b6ff1d59"  # any RoBERTa
     rows: Rows = Rows()  # caps on each dataset's splits
     silver: bool = True  # also train on PoliClaim's silver rows
-    frozen_layers: Annotated[int, Field(ge=0)] = 12
-    epochs: PositiveInt = 3
+    frozen_layers: Annotated[int, Field(ge=0)] = 14
+    epochs: PositiveInt = 2
     batch_size: PositiveInt = 16
     learning_rate: PositiveFloat = 4e-4
     rank: PositiveInt = 8
