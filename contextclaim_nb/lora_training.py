@@ -3,9 +3,8 @@
 # %% auto #0
 __all__ = ['DecoderClassifier', 'load_decoder']
 
-# %% ../nbs/06_lora_training.ipynb #8ab61de9
+# %% ../nbs/06_lora_training.ipynb #2fa4cc2b
 import bisect
-import logging
 import math
 import warnings
 from collections.abc import Sequence
@@ -100,10 +99,9 @@ class DecoderClassifier:
             yes = {position: both[1] for position, both in progress(answers, "scoring", len(prompts))}
         return [yes[position] for position in range(len(prompts))]
 
-# %% ../nbs/06_lora_training.ipynb #11f38a88
+# %% ../nbs/06_lora_training.ipynb #4ed09a3d
 def load_base(base: Checkpoint, hardware: Hardware, training: DecoderTraining) -> tuple[Any, Any]:
     "The frozen model and its tokenizer."
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it advertises a CPU kernel that we do not use
     model, tokenizer = load_causal_lm(base, hardware, training.quantize)
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):  # it would repack the weights, rounded, before scoring

@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading.ipynb #08a83b60
+# %% ../../nbs/lib/loading.ipynb #db32f9ad
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,13 +17,14 @@ from .hub import Checkpoint
 from .int8 import use_int8
 from .unpadded import hidden_states
 
-# %% ../../nbs/lib/loading.ipynb #b2a050e3
+# %% ../../nbs/lib/loading.ipynb #fc065639
 def quiet_transformers() -> Any:
     "The transformers module, without its loading bars and advice."
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it advertises a CPU kernel that we do not use
     return transformers
 
 
