@@ -3,10 +3,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/detector_contest.ipynb #0ea1a34b
+# %% ../../nbs/cli/detector_contest.ipynb #0c87e521
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -71,7 +70,7 @@ def _onnx(folder: Path, base: Checkpoint, texts: list[str], path: Path) -> Calla
 
     return work
 
-# %% ../../nbs/cli/detector_contest.ipynb #6fd5a434
+# %% ../../nbs/cli/detector_contest.ipynb #2e390f07
 def same_labels(one: Sequence[float], other: Sequence[float]) -> float:
     return fmean((a >= 0.5) == (b >= 0.5) for a, b in zip(one, other, strict=True))
 
@@ -86,7 +85,7 @@ def detector_contest(study: Study, folder: Path, texts: Sequence[str]) -> Contes
     ways: dict[str, Way] = {
         "ours": partial(ours, best),
         "stock": partial(_stock, folder, base, plain, best.device),
-        "ours_fp32": partial(ours, replace(best, dtype=torch.float32)),
+        "ours_fp32": partial(ours, Hardware(best.device, torch.float32)),
     }
     if find_spec("onnxruntime") and find_spec("onnx"):
         ways["onnx_int8"] = partial(_onnx, folder, base, plain, study.out / "int8.onnx")

@@ -57,11 +57,11 @@ def merge_adapter(model: Any, folder: Path) -> None:
         elif ".lora_B." not in name:
             model.get_parameter(name).data = weight
 
-# %% ../../nbs/lib/adapter.ipynb #7ae357cf
+# %% ../../nbs/lib/adapter.ipynb #fe80c1c4
 def move_to(model: Any, hardware: Hardware, depth: int) -> None:
     "After this the lowest `depth` layers cannot be trained."
     frozen = model.roberta.encoder.layer[:depth]
-    if frozen and hardware == Hardware("cpu", torch.bfloat16):
+    if frozen and hardware.int8:
         use_int8(frozen)
     model.roberta.to(hardware.dtype)
     model.to(hardware.device)

@@ -3,13 +3,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/hardware.ipynb #c6324be1
+# %% ../../nbs/lib/hardware.ipynb #a66846ce
 import ctypes
 import gc
 import math
 import platform
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,11 +17,12 @@ import torch
 from .errors import InputError
 from .profile import Profile
 
-# %% ../../nbs/lib/hardware.ipynb #478cc8dd
+# %% ../../nbs/lib/hardware.ipynb #7c99bb9c
 @dataclass(frozen=True)
 class Hardware:
     device: str  # cuda, mps or cpu
     dtype: torch.dtype  # for frozen weights and for arithmetic; trained weights stay in fp32
+    int8: bool = field(default=False, compare=False)  # whether the detector may multiply in 8 bits
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -31,7 +32,7 @@ class Hardware:
         name = torch.cuda.get_device_name() if self.device == "cuda" else threads
         return f"{name}, {str(self.dtype).removeprefix('torch.')}"
 
-# %% ../../nbs/lib/hardware.ipynb #144bf146
+# %% ../../nbs/lib/hardware.ipynb #c6475452
 def _has_bf16(device: str) -> bool:
     if device == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
@@ -61,7 +62,7 @@ def choose_hardware(profile: Profile) -> Hardware:
         _keep_freed_memory()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and our batches all differ in length
     bf16 = _has_bf16(device) if profile.precision == "auto" else profile.precision == "bf16"
-    return Hardware(device, torch.bfloat16 if bf16 else torch.float32)
+    return Hardware(device, torch.bfloat16 if bf16 else torch.float32, device == "cpu" and profile.precision != "fp32")
 
 # %% ../../nbs/lib/hardware.ipynb #ab95e7e2
 def free_memory() -> None:

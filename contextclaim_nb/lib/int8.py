@@ -40,12 +40,12 @@ class Quantiser:
             self.last = x, whole, scales
         return whole, scales
 
-# %% ../../nbs/lib/int8.ipynb #bf6fd9d9
+# %% ../../nbs/lib/int8.ipynb #e897800c
 class Int8Linear(nn.Module):
     def __init__(self, quantise: Quantiser, linear: nn.Linear) -> None:
         super().__init__()
         weight = rotate(linear.weight.detach().float())
-        self.scales = weight.abs().amax(dim=1).clamp_(min=1e-12) / 127
+        self.scales = weight.abs().amax(dim=1).clamp_(min=1e-12) / (127 if torch.cpu._is_vnni_supported() else 63)
         self.packed = torch.ops.onednn.qlinear_prepack(weight.div_(self.scales[:, None]).round_().to(torch.int8), None)
         self.quantise, self.bias, self.zeros = quantise, linear.bias, torch.zeros(len(weight), dtype=torch.long)
 
@@ -59,7 +59,7 @@ class Int8Linear(nn.Module):
 
 
 def use_int8(network: nn.Module) -> None:
-    "Does nothing off a CPU with VNNI, without which 8-bit sums can overflow."
-    if next(network.parameters()).is_cpu and torch.cpu._is_vnni_supported():
+    "Does nothing unless `network` is on a CPU with AVX2."
+    if next(network.parameters()).is_cpu and torch.cpu._is_avx2_supported():
         int8 = partial(Int8Linear, Quantiser())
         replace_linears(network, lambda linear: linear if linear.in_features % BLOCK else int8(linear))
