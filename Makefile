@@ -8,7 +8,7 @@ ifdef DATA_DIR
 export CONTEXTCLAIM_DATA_DIR = $(DATA_DIR)
 endif
 
-.PHONY: reproduce test lint test-services test-gpu benchmark lab export
+.PHONY: reproduce test lint test-slow test-services test-gpu benchmark lab export
 
 reproduce: $(VENV)/installed
 	$(BIN)/contextclaim run --profile "$(PROFILE)" $(ARGS)
@@ -20,6 +20,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/pytest -m slow
 
 test-services: $(VENV)/installed-dev
 	$(BIN)/pytest tests/services

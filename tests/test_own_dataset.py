@@ -48,6 +48,7 @@ def claims(profile):
     return study_claims(Study.open(profile))
 
 
+@pytest.mark.slow
 def test_every_notebook_runs_and_the_report_has_no_published_number(profile, tmp_path):
     path, out = profile(rows=ROWS), tmp_path / "out"
     for name in choose_notebooks([], []):
