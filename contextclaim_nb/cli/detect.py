@@ -79,7 +79,7 @@ def check_rows(table: UserTable, path: Path, suffix: str) -> int:
         say(f"Rows with a cell that starts with '=': {formulas:,}. To open them in a spreadsheet, use --out FILE.xlsx.")
     return total
 
-# %% ../../nbs/cli/detect.ipynb #ca0ee73c
+# %% ../../nbs/cli/detect.ipynb #431e54ef
 CHUNK = 256
 
 
@@ -88,9 +88,8 @@ def free_names(names: Sequence[str], taken: Sequence[str]) -> list[str]:
     return [next(free for n in count(1) if (free := f"{name}_{n}" if n > 1 else name) not in used) for name in names]
 
 
-def scored_rows(detector: Any, table: UserTable, column: int, tally: Counter[str]) -> Iterator[list[Any]]:
+def scored_rows(detector: Any, rows: Iterator[Any], column: int, tally: Counter[str]) -> Iterator[list[Any]]:
     "Each row with its results after it. `tally` counts the outcomes."
-    rows = (cells for _, cells in table.rows())
     while chunk := list(islice(rows, CHUNK)):
         results = detector.predict([as_text(cells[column]) for cells in chunk]).drop(columns="text").astype(object)
         for cells, result in zip(chunk, results.where(results.notna(), None).to_numpy().tolist(), strict=True):
@@ -116,7 +115,7 @@ def show_rows(rows: Iterable[Sequence[Any]], column: int, width: int) -> None:
                 if items:
                     print(f"{'':25}{name}: {printable('; '.join(items))}")
 
-# %% ../../nbs/cli/detect.ipynb #b82824b7
+# %% ../../nbs/cli/detect.ipynb #076cab93
 def score_table(table: UserTable, column: int, path: Path, out: Path | None, **loading: Any) -> None:
     if out:
         check_output(out, path, table)
@@ -131,14 +130,15 @@ def score_table(table: UserTable, column: int, path: Path, out: Path | None, **l
         say(f"The input has some of our columns' names, so ours are {', '.join(added)}.")
     source = f" in the column {table.names[column]!r}" * (len(table.names) > 1)
     say(f"Scoring {total:,} text{'s' * (total != 1)}{source} with {detector.name}.")
-    rows = scored_rows(detector, table, column, tally)
+    given, to_terminal = (cells for _, cells in table.rows()), not out and sys.stdout.isatty()
+    rows = scored_rows(detector, given if to_terminal else progress(given, "scoring", total), column, tally)
     cast(io.TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
     if out:
-        write_table(out, names, progress(rows, "scoring", total))
-    elif sys.stdout.isatty():
+        write_table(out, names, rows)
+    elif to_terminal:
         show_rows(rows, column, len(table.names))
     else:
-        write_separated(sys.stdout, names, progress(rows, "scoring", total))
+        write_separated(sys.stdout, names, rows)
     sys.stdout.flush()
     outcomes = ", ".join(f"{n:,} {outcome}" for outcome, n in tally.most_common()) or "No rows"
     say(f"{outcomes}." + f" Written to {out}." * bool(out))
