@@ -1446,6 +1446,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'contextclaim_nb/lib/store.py'),
                                            'contextclaim_nb.lib.store.Store.pin': ( 'lib/store.html#store.pin',
                                                                                     'contextclaim_nb/lib/store.py'),
+                                           'contextclaim_nb.lib.store.Store.pin_path': ( 'lib/store.html#store.pin_path',
+                                                                                         'contextclaim_nb/lib/store.py'),
                                            'contextclaim_nb.lib.store.Store.record_path': ( 'lib/store.html#store.record_path',
                                                                                             'contextclaim_nb/lib/store.py')},
             'contextclaim_nb.lib.study': { 'contextclaim_nb.lib.study.Study': ('lib/study.html#study', 'contextclaim_nb/lib/study.py'),

@@ -14,7 +14,7 @@ from .results import read_about
 from .store import Json
 from .study import Study
 
-# %% ../../nbs/lib/origins.ipynb #2c96162e
+# %% ../../nbs/lib/origins.ipynb #7a620126
 ORIGIN_FORMAT = 1
 
 
@@ -25,7 +25,7 @@ def _pinned_profile(study: Study, context: str) -> Json:
         chat = profile["chat"].get(settings["chat"]) if settings["kind"] != "extracts" else None
         local = [(chat, "model")] if chat and chat["service"] == "local" else []
         for table, key in [(profile, "embedder"), (profile["ner"], "model"), *local]:
-            if not Path(table[key]).is_dir():
+            if study.store.pin_path(table[key]).exists():  # a folder has no revision, nor has a model never used
                 table[key] = "{0.path}@{0.revision}".format(study.checkpoint(table[key]))
     return dict(profile)
 

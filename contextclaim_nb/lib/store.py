@@ -53,7 +53,7 @@ class Steps:
                     write_json(folder / "done.json", {"kind": kind, "key": key})
         return folder
 
-# %% ../../nbs/lib/store.ipynb #31ba97aa
+# %% ../../nbs/lib/store.ipynb #b4c87624
 class Store(Steps):
     "Steps, calls and pins."
 
@@ -86,16 +86,19 @@ class Store(Steps):
                 self.record_path(kind, request, "failures").unlink(missing_ok=True)
         return failures
 
+    def pin_path(self, name: str) -> Path:
+        return self.root / "pins" / f"{digest(name)}.json"
+
     def pin(self, name: str, resolve: Callable[[], str], refresh: bool = False) -> str:
         "What `name` stood for when it was first used or, with `refresh`, stands for now. Frozen evidence carries it."
-        path = self.root / "pins" / f"{digest(name)}.json"
+        path = self.pin_path(name)
         if refresh or not path.exists():
             with self.lock("pins"):
                 if refresh or not path.exists():
                     write_json(path, {"pin": name, "value": resolve()})
         return str(read_json(path)["value"])
 
-# %% ../../nbs/lib/store.ipynb #e8bed6e0
+# %% ../../nbs/lib/store.ipynb #6059fca2
 class DryStore(Store):
     "Answers from what is stored, and never fetches or writes."
 
@@ -104,7 +107,7 @@ class DryStore(Store):
         return [read_json(path)["reply"] if path.exists() else Failure("not fetched yet") for path in paths]
 
     def pin(self, name: str, resolve: Callable[[], str], refresh: bool = False) -> str:
-        path = self.root / "pins" / f"{digest(name)}.json"
+        path = self.pin_path(name)
         if refresh:
             return resolve()
         return str(read_json(path)["value"]) if path.exists() else "not pinned yet"
