@@ -69,10 +69,15 @@ def test_stopped_runs_resume_without_asking_twice(tmp_path):
             reached.set()
             stopped.wait(timeout=3)
 
+    def heed_ctrl_c():  # a shell's background job ignores it, and so would that job's children
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     with ScriptedOpenAI(otherwise=hold) as server:
         arguments = [*ENTITIES_ONLY, *server.settings("small"), "--out", str(tmp_path)]
         for stop in stops.values():
-            with subprocess.Popen([COMMAND, *arguments], stderr=subprocess.PIPE, text=True) as run:
+            with subprocess.Popen(
+                [COMMAND, *arguments], stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
+            ) as run:
                 assert reached.wait(timeout=300)
                 reached.clear()
                 run.send_signal(stop)
