@@ -14,7 +14,7 @@ reproduce: $(VENV)/installed
 	$(BIN)/contextclaim run --profile "$(PROFILE)" $(ARGS)
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -22,7 +22,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 
 test-slow: $(VENV)/installed-dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 -m slow
 
 test-services: $(VENV)/installed-dev
 	$(BIN)/pytest tests/services

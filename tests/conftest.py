@@ -4,6 +4,9 @@ import pytest
 
 from contextclaim_nb.lib.study import Study
 
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # torch crawls when it has more threads than cores
+    os.environ["OMP_NUM_THREADS"] = str(max(1, os.cpu_count() // int(workers)))
+
 
 @pytest.fixture
 def open_study(tmp_path):

@@ -77,11 +77,12 @@ def test_the_index_notebook_runs_under_plain_papermill(demo, tmp_path):
     assert "Probability that the post is verifiable: 0." in (tmp_path / "index.ipynb").read_text(encoding="utf-8")
 
 
-def test_the_detectors_notebooks_run_and_leave_the_other_results_alone(demo, tmp_path):
-    out = shutil.copytree(demo[0], tmp_path / "out")
-    before = snapshot(out / "results")
-    contextclaim("run", "--only", "11", "12", "--out", out)
-    assert snapshot(out / "results") == before and (out / "detector" / "detector.json").is_file()
+@pytest.mark.slow
+def test_the_detectors_notebooks_run_and_leave_the_other_results_alone(tmp_path):
+    results = shutil.copytree(shipped("data") / "results", tmp_path / "results")
+    before = snapshot(results)
+    contextclaim("run", "--only", "11", "12", "--out", tmp_path)
+    assert snapshot(results) == before and (tmp_path / "detector" / "detector.json").is_file()
 
 
 def test_figures_and_score_read_a_runs_results(demo, tmp_path):
