@@ -120,7 +120,11 @@ def test_frozen_evidence_replays_a_run_with_everything_switched_off(open_study, 
         rave(open_study(*settings, f"frozen={evidence}", "rave.k=1", out="replay"))
 
 
-@pytest.mark.parametrize("content", [b"not gzip", gzip.compress(b'{"contextclaim_evidence": 1}\n' * 99)[:30]])
+@pytest.mark.parametrize(
+    "content",
+    [b"not gzip", gzip.compress(b'{"contextclaim_evidence": 1}\n' * 99)[:30]],
+    ids=["not gzip", "cut off"],
+)
 def test_damaged_evidence_is_refused(open_study, tmp_path, content):
     (tmp_path / "evidence.gz").write_bytes(content)
     with pytest.raises(InputError, match="Cannot read the frozen evidence"):
