@@ -19,3 +19,7 @@ def data_dir():
     if not os.environ.get("CONTEXTCLAIM_DATA_DIR"):
         pytest.skip("needs the real datasets: set CONTEXTCLAIM_DATA_DIR")
     return os.environ["CONTEXTCLAIM_DATA_DIR"]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_demo.py")  # it takes as long as all the rest together
