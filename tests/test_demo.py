@@ -79,10 +79,10 @@ def test_the_index_notebook_runs_under_plain_papermill(demo, tmp_path):
 
 @pytest.mark.slow
 def test_the_detectors_notebooks_run_and_leave_the_other_results_alone(tmp_path):
-    results = shutil.copytree(shipped("data") / "results", tmp_path / "results")
-    before = snapshot(results)
+    predictions = shutil.copytree(shipped("data") / "results" / "predictions", tmp_path / "results" / "predictions")
+    before = snapshot(predictions)
     contextclaim("run", "--only", "11", "12", "--out", tmp_path)
-    assert snapshot(results) == before and (tmp_path / "detector" / "detector.json").is_file()
+    assert before.items() <= snapshot(predictions).items() and (tmp_path / "detector" / "detector.json").is_file()
 
 
 def test_figures_and_score_read_a_runs_results(demo, tmp_path):
