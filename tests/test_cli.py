@@ -7,6 +7,7 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
+import nbformat
 import pytest
 from commands import COMMAND, contextclaim
 from scripted_openai import ScriptedOpenAI, error, prompt_of
@@ -88,6 +89,35 @@ def test_stopped_runs_resume_without_asking_twice(tmp_path):
     prompts = [prompt_of(body) for body in server.requests]
     assert len(set(prompts)) == 17  # 16 test rows and the example
     assert len(prompts) <= 17 + len(stops)  # only a request that was in flight may be repeated
+
+
+SLOW_TO_CLEAN_UP = """
+import asyncio, signal, sys
+from pathlib import Path
+from contextclaim_nb.cli import runner
+
+async def linger(self, restart=False):
+    await asyncio.sleep(1.5)  # nbclient looks for a dead kernel once a second
+    await clean_up(self, restart)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+clean_up, runner.OwnKernel.cleanup_resources = runner.OwnKernel.cleanup_resources, linger
+runner._prepare_environment()
+try:
+    runner.execute(Path(sys.argv[1]), Path(sys.argv[2]), {})
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
+
+
+def test_ctrl_c_is_not_reported_as_a_dead_kernel(tmp_path):
+    ctrl_c = "import os, signal, time; time.sleep(0.5); os.kill(os.getppid(), signal.SIGINT); time.sleep(60)"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(ctrl_c)])
+    notebook.metadata.language_info = {"name": "python"}
+    nbformat.write(notebook, tmp_path / "stopped.ipynb")
+    command = [sys.executable, "-c", SLOW_TO_CLEAN_UP, tmp_path / "stopped.ipynb", tmp_path / "executed.ipynb"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")
 
 
 def test_an_index_is_built_from_the_command_line(tmp_path):

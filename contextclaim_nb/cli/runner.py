@@ -78,7 +78,9 @@ def execute(source: Path, executed: Path, parameters: Mapping[str, Any]) -> None
 
 # %% ../../nbs/cli/runner.ipynb #a3b87fb0
 def _prepare_environment() -> None:
-    logging.getLogger("papermill").setLevel(logging.ERROR)
+    # Failures reach us as exceptions. After Ctrl-C these two would also log the stopped kernel as a dead one.
+    for name in ("papermill", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     if not sys.stderr.isatty():
         os.environ.setdefault("TQDM_MININTERVAL", "30")
 
