@@ -9,7 +9,7 @@ from contextclaim_nb.lib import score_tables, verdict_exhibits
 from contextclaim_nb.lib.claims import CLAIMS
 from contextclaim_nb.lib.effects import Term, effect
 from contextclaim_nb.lib.results import System
-from contextclaim_nb.lib.saved import Saved
+from contextclaim_nb.lib.saved import Saved, chance_notes
 from contextclaim_nb.lib.verdicts import judge
 
 ROWS = claims("ct22", ["dev", "dev_test", "test"], 400)
@@ -55,7 +55,7 @@ def test_the_interval_covers_a_true_effect_of_zero(seed_sd):
         (0.68, [1, 2, 3], "measured", "contradicted", ""),
         (0.8, [1, 2, 3], "measured", "inconclusive", "either answer"),
         (0.9, [1], "measured", "inconclusive", "one seed"),
-        (0.45, [1, 2, 3], "measured", "inconclusive", "tiny is at chance"),
+        (0.45, [1, 2, 3], "measured", "inconclusive", "tiny, ContextClaim (tiny summary) is at chance"),
         (0.9, [1, 2, 3], "demo", "inconclusive", "demo"),
     ],
 )
@@ -70,6 +70,17 @@ def test_the_verdict_follows_the_evidence(tmp_path, with_context, seeds, label, 
     assert judged(tmp_path, "context alone").verdict == "not run"
     stand_ins = verdict_exhibits.verdicts(Saved(tmp_path)).frame["Stand-ins"][0]
     assert stand_ins == "tiny for BERT; tiny summary for Mistral's"
+
+
+def test_chance_is_blamed_on_the_system_that_is_at_chance(tmp_path):
+    rng, results = np.random.default_rng(0), empty_results(tmp_path, "measured")
+    summary, extracts = encoder("ContextClaim", "CC-M"), encoder("ContextClaim", "", "extracts")
+    save_systems(results, "encoders", {summary: right_with(0.8, rng), extracts: right_with(0.45, rng)})
+    [note] = chance_notes(Saved(tmp_path).scores("encoders"))
+    assert note.endswith(": tiny (ContextClaim with extracts).")
+
+    save_systems(results, "encoders", dict.fromkeys([summary, encoder("Baseline", "Baseline")], right_with(0.45, rng)))
+    assert judged(tmp_path, "Context improves").reason == "tiny is at chance"
 
 
 def test_systems_are_compared_on_the_rows_that_both_labelled(tmp_path):

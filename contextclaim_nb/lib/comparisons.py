@@ -142,6 +142,7 @@ def has_items(comparison: Comparison) -> bool:
 
 def obstacle(comparison: Comparison) -> str:
     "Why nothing can be concluded from it, or else nothing."
-    if stuck := [row["model"] for row in comparison.rows if row["at_chance"]]:
-        return f"{stuck[0]} is at chance"
+    if stuck := [row for row in comparison.rows if row["at_chance"]]:
+        able = {row["model"] for row in comparison.rows if not row["at_chance"]}
+        return f"{stuck[0]['system' if stuck[0]['model'] in able else 'model']} is at chance"
     return "" if has_items(comparison) else "one side has no items"

@@ -75,7 +75,9 @@ class Saved:
 
 # %% ../../nbs/lib/saved.ipynb #a9e30a9c
 def _by_model(scores: pd.DataFrame) -> str:
-    return "; ".join(f"{model} ({', '.join(rows['method'].unique())})" for model, rows in scores.groupby("model"))
+    one_context = (scores["family"] == "rave") | (scores["context"] == "")
+    methods = scores["method"].where(one_context, scores["method"] + " with " + scores["context"])
+    return "; ".join(f"{model} ({', '.join(own.unique())})" for model, own in methods.groupby(scores["model"]))
 
 
 def one_answer_notes(scores: pd.DataFrame) -> list[str]:
