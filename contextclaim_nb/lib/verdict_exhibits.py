@@ -174,7 +174,7 @@ def _draw_gain(axes: Axes, place: int, finding: Finding, label: str) -> None:
         errors = [[100 * (effect.value - effect.low)], [100 * (effect.high - effect.value)]]
         look: Row = {"color": BLUE, "label": f"{label}, with 95% interval"}
         if _caveat(finding):
-            look = {"color": FLOOR, "markerfacecolor": "white", "label": "at chance, or one seed"}
+            look = {"color": FLOOR, "markerfacecolor": "white", "label": "at chance, or one seed on both sides"}
         axes.errorbar(100 * effect.value, place, xerr=errors, fmt="o", capsize=3, **look)
 
 # %% ../../nbs/lib/verdict_exhibits.ipynb #3d76225a
