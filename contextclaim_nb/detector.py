@@ -14,15 +14,14 @@ import pandas as pd
 
 from .lib.core.errors import InputError
 from .lib.core.experiment import Experiment, data_folder
-from .lib.core.files import shipped
 from .lib.core.hardware import choose_hardware
 from .lib.core.hub import Checkpoint
 from .lib.core.profile import checked_profile
 from .lib.core.settings.base import short_name
 from .lib.core.store import Json
-from .lib.detection.adapter import describe_detector, load_adapted
+from .lib.detection.adapter import SHIPPED, describe_detector, load_adapted
 from .lib.detection.cards import EVIDENCE, Cards
-from .lib.detection.languages import UNMEASURED, is_other_language
+from .lib.detection.languages import NAMES, UNMEASURED, is_other_language
 from .lib.detection.pieces import text_status
 from .lib.detection.scorers import Scorer, check_threshold, choose_threshold
 from .lib.io.table_formats import MAX_CHARACTERS
@@ -30,28 +29,58 @@ from .lib.training.saved_models import model_folder, read_origin
 from .paper_methods import rave_scorer, trained_scorer
 
 # %% ../nbs/11_detector.ipynb #f2a67f55
-def adapter_scorer(experiment: Experiment, folder: Path) -> Scorer:
+KNOWN = {
+    SHIPPED["multilingual"]: ("the ready detector", tuple(NAMES)),
+    SHIPPED["english"]: ("the English detector", ("en",)),
+}
+
+
+def adapter_result(outputs: dict[str, float], kind: str) -> Json:
+    result = {"probability": outputs[kind or "verifiable"]}
+    if "checkworthy" in outputs:
+        result["checkworthy"] = round(result["probability"] * outputs["checkworthy"], 4)
+    return result
+
+
+def adapter_scorer(experiment: Experiment, folder: Path, kind: str = "") -> Scorer:
     about = describe_detector(folder)
     adapted = load_adapted(folder, Checkpoint(**about["base"]), choose_hardware(experiment.profile))
-    ready = folder == shipped("data") / "detector"
-    name = "the ready detector" if ready else f"the detector in {folder}"
+    name, languages = KNOWN.get(folder, (f"the detector in {folder}", ()))
     return Scorer(
-        f"{name} ({short_name(about['base']['path'])})",
-        lambda texts: [{"probability": probability} for probability in adapted.probabilities(texts)],
-        about["dev_verifiable"],
-        english_only=ready,
+        f"{name} ({short_name(about['base']['path'])}{kind and f', as {kind} text'})",
+        lambda texts: [adapter_result(outputs, kind) for outputs in adapted.scores(texts)],
+        about["kinds"][kind] if kind else about["dev_verifiable"],
+        languages=languages,
+        has_checkworthy="checkworthy" in adapted.outputs,
     )
 
-# %% ../nbs/11_detector.ipynb #6e60b160
-def open_scorer(method: str | Path, profile: Any, settings: Sequence[str], data_dir: Any, cache: Any) -> Scorer:
+# %% ../nbs/11_detector.ipynb #68d28cec
+def folder_of(method: str | Path) -> Path:
+    named: dict[Any, Path] = SHIPPED | {"ready": SHIPPED["multilingual"]}
+    return named.get(method) or model_folder(Path(method).expanduser())
+
+
+def check_kind(method: str | Path, kind: str) -> None:
+    folder = folder_of(method)
+    kinds = describe_detector(folder).get("kinds", {}) if (folder / "detector.json").is_file() else {}
+    if kind not in kinds:
+        remedy = f"Choose one of: {', '.join(kinds)}." if kinds else "Leave out the kind."
+        raise InputError(f"The method {str(method)!r} has no calibration for the kind {kind!r}.", remedy)
+
+
+def open_scorer(
+    method: str | Path, kind: str, profile: Any, settings: Sequence[str], data_dir: Any, cache: Any
+) -> Scorer:
+    if kind:
+        check_kind(method, kind)
     experiment = Experiment.open(profile or "demo", data_dir, cache, settings) if profile or method == "rave" else None
     if experiment and method == "rave":
         return rave_scorer(experiment)
-    folder = shipped("data") / "detector" if method == "ready" else model_folder(Path(method).expanduser())
+    folder = folder_of(method)
     if (folder / "detector.json").is_file():
-        return adapter_scorer(experiment or Experiment.open("demo", data_dir, cache, settings), folder)
+        return adapter_scorer(experiment or Experiment.open("demo", data_dir, cache, settings), folder, kind)
     if not (folder / "classifier.json").is_file():
-        remedy = "Give ready, rave, a folder from notebook 12, or a predictions file or model folder from 05 or 06."
+        remedy = "Give ready, english, rave, a folder from notebook 12, or a predictions file or model from 05 or 06."
         raise InputError(f"There is no method or saved model {str(method)!r}.", remedy)
     origin = read_origin(folder)
     if experiment and origin["context"] not in ("", *experiment.profile.contexts):
@@ -87,9 +116,10 @@ def results_frame(scorer: Scorer, texts: pd.Series, threshold: float, language: 
     results: list[Json] = [{"status": text_status(text) if isinstance(text, str) else "empty"} for text in texts]
     if scored := [at for at, result in enumerate(results) if result["status"] == "ok"]:
         for at, result in zip(scored, scorer.score(list(texts.iloc[scored])), strict=True):
-            unmeasured = scorer.english_only and is_other_language(texts.iloc[at], language)
+            unmeasured = scorer.languages and is_other_language(texts.iloc[at], language, scorer.languages)
             results[at] = result | {"status": UNMEASURED} if unmeasured else result
     types = {"verifiable": "Int8", "probability": "float64", "status": "str"}
+    types |= {"checkworthy": "float64"} if scorer.has_checkworthy else {}
     rows = [result_row(result, threshold) for result in results]
     frame = pd.DataFrame(rows, texts.index, [*types, *EVIDENCE * scorer.has_evidence], dtype=object).astype(types)
     frame.insert(0, "text", texts)
@@ -114,19 +144,22 @@ class Detector:
         *,
         threshold: float | None = None,
         recall: float | None = None,
+        kind: str = "",
         profile: str | Path | None = None,
         settings: str | Sequence[str] = (),
         data_dir: str | Path | None = None,
         cache: str | Path = "~/.cache/contextclaim/detect",
     ) -> Self:
-        """The ready detector, `"rave"`, or the path of a trained model or of its predictions.
+        """The ready detector, `"english"`, `"rave"`, or the path of a trained model or of its predictions.
 
         A text is verifiable from `threshold` (0.5) up, or from the threshold that gave `recall` on the dev rows.
+        A `kind` (`"tweet"`, `"speech"`, `"debate"` or `"chatbot"`) calibrates the ready detector for such texts.
         The papers' methods take their models and search from `profile` and `KEY=VALUE` `settings`, and keep what
         they fetch in `cache`.
         """
         check_threshold(threshold, recall)
-        scorer = open_scorer(method, profile, [settings] if isinstance(settings, str) else settings, data_dir, cache)
+        settings = [settings] if isinstance(settings, str) else settings
+        scorer = open_scorer(method, kind, profile, settings, data_dir, cache)
         return cls(scorer.name, choose_threshold(scorer, threshold, recall), scorer)
 
     def predict(
@@ -137,17 +170,19 @@ class Detector:
         recall: float | None = None,
         language: str = "",
     ) -> pd.DataFrame:
-        """`text, verifiable, probability, status` for each text; the papers' methods add `entities, sources, summary`.
+        """`text, verifiable, probability, status` for each text.
 
-        The ready detector gives a text that is not in English the status `unmeasured language`. It identifies each
+        The ready detector adds `checkworthy`, and the papers' methods `entities, sources, summary`. A text in a
+        language that the detector was not measured on gets the status `unmeasured language`. It identifies each
         text's language, unless `language` gives a code such as `"en"` for all.
         """
         chosen = choose_threshold(self._scorer, threshold, recall, self.threshold)
         found = results_frame(self._scorer, checked_texts(texts), chosen, language)
         if UNMEASURED not in self._warned and (found["status"] == UNMEASURED).any():
             self._warned.add(UNMEASURED)
+            measured = ", ".join(NAMES[code][0] for code in self._scorer.languages)
             logging.getLogger(__name__).warning(
-                "Some texts are not in English, the only language that this detector has been measured on. "
+                f"Some texts are not in a language that this detector has been measured on ({measured}). "
                 f"They get the status {UNMEASURED!r}: do not rely on their probabilities."
             )
         return found

@@ -7,6 +7,7 @@ __all__ = []
 import math
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from peft.helpers import disable_input_dtype_casting
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
-from .data import cap_rows, experiment_claims, same_text
+from .detector_data import labels_for, outputs_for, with_copies
 from .encoder_training import shuffled_steps
 from .lib.accel.packed import Piece, lower_half, upper_half
 from .lib.core.errors import InputError
@@ -30,40 +33,44 @@ from .lib.core.offline import import_bitsandbytes
 from .lib.core.progress import progress
 from .lib.core.settings.training import DetectorSettings
 from .lib.core.store import Json
-from .lib.corpora.datasets import read_silver
-from .lib.detection.adapter import DETECTOR_FORMAT, batches_for, load_adapted, load_base, move_to
+from contextclaim_nb.lib.detection.adapter import (
+    DETECTOR_FORMAT,
+    batches_for,
+    load_adapted,
+    load_base,
+    move_to,
+    output_names,
+)
 from .lib.detection.calibration import log_loss, platt, reliability_plot
-from .lib.detection.pieces import pieces_of, text_status
+from .lib.detection.pieces import pieces_of
 from .lib.evaluation.metrics import Floats, scores
+from .lib.released import old_names
 from .lib.reporting.canvas import render, style
 from .lib.training.checkpoints import run_epochs
 
-# %% ../nbs/12_detector_training.ipynb #569e8756
-def detector_rows(experiment: Experiment) -> pd.DataFrame:
-    settings, rows = experiment.profile.detector, experiment_claims(experiment)
-    if settings.silver and "policlaim" in experiment.profile.data.names:
-        rows = pd.concat([rows, read_silver(experiment.data_dir)], ignore_index=True)
-    letters, trains = rows["text"].map(same_text), rows["split"] == "train"
-    rows = rows[(rows["text"].map(text_status) == "ok") & ~(trains & letters.isin(letters[~trains]))]
-    splits = rows.groupby(["dataset", "split"], sort=False)
-    capped = [cap_rows(part, getattr(settings.rows, str(split))) for (_, split), part in splits]
-    return pd.concat(capped, ignore_index=True)[["dataset", "split", "id", "text", "gold"]]
-
-# %% ../nbs/12_detector_training.ipynb #1b40fa2e
+# %% ../nbs/12_detector_training.ipynb #4f2dfdb8
 @torch.no_grad()
-def frozen_states(model: Any, pieces: Sequence[Piece], depth: int) -> list[Tensor]:
-    "For each piece, its tokens' vectors after `depth` layers."
-    states: dict[Piece, Tensor] = {}
-    for batch in progress(batches_for(model, pieces), "frozen layers"):
-        vectors = lower_half(model, batch, depth).split([len(piece) for piece in batch])
-        states.update(zip(batch, vectors, strict=True))
-    return [states[piece] for piece in pieces]
+def frozen_states(model: Any, pieces: Sequence[Piece], depth: int, folder: Path) -> list[Tensor]:
+    "For each piece, its tokens' vectors after `depth` layers. `folder` keeps them, a batch to a file."
+    states: dict[str, Tensor] = {}
+    for path in folder.glob("*.safetensors"):
+        with suppress(SafetensorError):  # a damaged file counts as missing
+            states |= load_file(path)
+    for batch in progress(batches_for(model, [each for each in pieces if digest(each) not in states]), "frozen layers"):
+        vectors = lower_half(model, batch, depth).cpu().split([len(piece) for piece in batch])
+        new = {digest(piece): own.to(torch.float16, copy=True) for piece, own in zip(batch, vectors, strict=True)}
+        with atomic(folder / f"{digest(batch)}.safetensors") as partial:
+            save_file(new, partial)
+        states |= new
+    return [states[digest(piece)] for piece in pieces]
 
 
 def log_odds(adapted: Any, states: Sequence[Tensor], hardware: Hardware) -> Any:
-    depth = adapted.peft_config["default"].layers_to_transform[0]
+    "A row for each text, and a column for each output."
+    depth, lengths = adapted.peft_config["default"].layers_to_transform[0], [len(state) for state in states]
+    vectors = torch.cat(list(states)).to(hardware.device, hardware.dtype)
     with hardware.autocast(), disable_input_dtype_casting(adapted):
-        return upper_half(adapted, torch.cat(list(states)), [len(state) for state in states], depth)
+        return upper_half(adapted, vectors, lengths, depth).view(len(states), -1)
 
 # %% ../nbs/12_detector_training.ipynb #7f81522d
 def add_adapter(model: Any, settings: DetectorSettings) -> Any:
@@ -87,7 +94,8 @@ def train_epoch(
     adapted.train()
     for step in progress(shuffled_steps([len(state) for state in states], size), "epoch"):
         odds = log_odds(adapted, [states[at] for at in step], hardware)
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(odds, gold[step].to(odds))
+        known = ~(labels := gold[step].to(odds)).isnan()
+        loss = binary_cross_entropy_with_logits(odds[known], labels[known], reduction="sum") / len(step)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
@@ -100,53 +108,80 @@ def train_epoch(
 
 # %% ../nbs/12_detector_training.ipynb #e646d8b6
 @torch.no_grad()
-def judge_on_dev(adapted: Any, states: Sequence[Tensor], gold: Floats, hardware: Hardware) -> Json:
+def dev_log_odds(adapted: Any, states: Sequence[Tensor], hardware: Hardware) -> Floats:
     adapted.eval()
     batches = [states[start : start + 16] for start in range(0, len(states), 16)]
-    odds = torch.cat([log_odds(adapted, batch, hardware) for batch in batches]).double().cpu().numpy()
-    slope, bias = platt(gold, odds)
-    scaled = slope * odds + bias
-    accuracy = scores(gold, scaled >= 0)["accuracy"]
-    return {"dev_loss": log_loss(gold, scaled), "dev_accuracy": accuracy, "slope": slope, "bias": bias}
+    return np.concatenate([log_odds(adapted, batch, hardware).cpu().double() for batch in progress(batches, "dev")])
+
+
+def scalings(labels: pd.DataFrame, odds: Floats) -> Floats:
+    "The slopes, and the biases."
+    outputs = zip(labels.to_numpy().T, odds.T, strict=True)
+    return np.transpose([platt(gold[~np.isnan(gold)], own[~np.isnan(gold)]) for gold, own in outputs])
 
 # %% ../nbs/12_detector_training.ipynb #ca7e1705
-def save_calibrated(adapted: Any, slope: float, bias: float, path: Path) -> None:
+def save_calibrated(adapted: Any, outputs: Sequence[str], slopes: Floats, biases: Floats, path: Path) -> None:
     weights = {name: weight.detach().cpu().clone() for name, weight in get_peft_model_state_dict(adapted).items()}
-    weights["base_model.model.classifier.out_proj.weight"].mul_(slope)
-    weights["base_model.model.classifier.out_proj.bias"].mul_(slope)[1] += bias
+    weight, bias = (weights[f"base_model.model.classifier.out_proj.{name}"] for name in ("weight", "bias"))
+    a, b = torch.tensor([0, *slopes]), torch.tensor([0, *biases])
+    weight.copy_(a[:, None] * (weight - weight[0]))
+    bias.copy_(a * (bias - bias[0]) + b)
     with atomic(path) as partial:
-        save_file({name: weight.half() for name, weight in weights.items()}, partial)
+        save_file({name: weight.half() for name, weight in weights.items()}, partial, {"outputs": " ".join(outputs)})
 
 # %% ../nbs/12_detector_training.ipynb #20826e0a
-def prepare(experiment: Experiment, texts: Sequence[str], hardware: Hardware) -> tuple[Any, list[Tensor]]:
+def prepare(
+    experiment: Experiment, texts: Sequence[str], hardware: Hardware, outputs: int = 1
+) -> tuple[Any, list[Tensor]]:
     "The model with a new adapter, and the frozen states of each text's first piece."
     settings, base = experiment.profile.detector, experiment.checkpoint(experiment.profile.detector.model)
     torch.manual_seed(experiment.profile.seeds[0])
-    model, tokenizer = load_base(base)
-    if settings.frozen_layers >= (layers := model.config.num_hidden_layers):
+    (model, tokenizer), depth = load_base(base, outputs, settings.layers), settings.frozen_layers
+    if depth >= (layers := model.config.num_hidden_layers):
         raise InputError(f"{base.path} has {layers} layers, so none is left to train.", "Lower detector.frozen_layers.")
-    move_to(model, hardware, settings.frozen_layers)
-    states = frozen_states(model, [own[0] for own in pieces_of(tokenizer, texts)], settings.frozen_layers)
+    move_to(model, hardware, depth)
+    key = {"version": 1, "model": experiment.model_identity(settings.model), "depth": depth, "int8": hardware.int8}
+    folder = experiment.store.root / "frozen_states" / digest(key)
+    states = frozen_states(model, [own[0] for own in pieces_of(tokenizer, texts)], depth, folder)
     adapted = add_adapter(model, settings)
     config = adapted.peft_config["default"]
     config.base_model_name_or_path, config.revision = base.path, base.revision
     return adapted, states
 
 # %% ../nbs/12_detector_training.ipynb #d2d927eb
-def fit_adapter(experiment: Experiment, train: pd.DataFrame, dev: pd.DataFrame, folder: Path) -> None:
-    settings, hardware = experiment.profile.detector, choose_hardware(experiment.profile)
-    adapted, states = prepare(experiment, [*train["text"], *dev["text"]], hardware)
-    optimizers, gold = optimizers_for(adapted, settings, len(train)), torch.tensor(train["gold"].tolist())
+def fit_adapter(
+    experiment: Experiment,
+    train: pd.DataFrame,
+    dev: pd.DataFrame,
+    folder: Path,
+    outputs: Sequence[str] = ("verifiable",),
+) -> None:
+    settings, hardware, seed = (
+        experiment.profile.detector,
+        choose_hardware(experiment.profile),
+        experiment.profile.seeds[0],
+    )
+    adapted, states = prepare(experiment, [*train["text"], *dev["text"]], hardware, len(outputs))
+    optimizers, gold = (
+        optimizers_for(adapted, settings, len(train)),
+        torch.tensor(labels_for(train, outputs).to_numpy()),
+    )
     scaler = torch.GradScaler(hardware.device, enabled=hardware.dtype == torch.float16)
 
     def run_epoch(history: list[Json]) -> Json:
         loss = train_epoch(adapted, states[: len(train)], gold, settings.batch_size, (*optimizers, scaler), hardware)
-        on_dev = judge_on_dev(adapted, states[len(train) :], dev["gold"].to_numpy(), hardware)
+        odds = dev_log_odds(adapted, states[len(train) :], hardware)
+        slopes, biases = scalings(labels_for(dev, outputs), odds)
+        scaled = (slopes * odds + biases)[:, 0]
+        on_dev = {
+            "dev_loss": log_loss(dev["gold"], scaled),
+            "dev_accuracy": scores(dev["gold"], scaled >= 0)["accuracy"],
+        }
         if all(on_dev["dev_loss"] < earlier["dev_loss"] for earlier in history):
-            save_calibrated(adapted, on_dev["slope"], on_dev["bias"], folder / "adapter_model.safetensors")
-        return {"loss": loss} | on_dev
+            save_calibrated(adapted, outputs, slopes, biases, folder / "adapter_model.safetensors")
+            write_json(folder / "dev.json", scaled.tolist())
+        return {"loss": loss, "slope": slopes[0], "bias": biases[0]} | on_dev
 
-    seed = experiment.profile.seeds[0]
     history = run_epochs(
         folder, adapted, *optimizers, seed, run_epoch, lambda done: len(done) == settings.epochs, scaler
     )
@@ -157,34 +192,56 @@ def fit_adapter(experiment: Experiment, train: pd.DataFrame, dev: pd.DataFrame, 
 def trained_adapter(experiment: Experiment, rows: pd.DataFrame) -> Path:
     "The folder of the adapter, which is trained if it is missing. Training sees no test row."
     settings, (train, dev) = experiment.profile.detector, (rows[rows["split"] == split] for split in ("train", "dev"))
+    train, outputs = with_copies(train, settings.copies), outputs_for(train, dev, settings.kinds)
+    in_the_rows = {"rows", "silver", "more_data", "copies", "kinds"}
+    hyperparameters = settings.model_dump(exclude={"model", *in_the_rows}, exclude_none=True)
     key = {
         "version": 1,
         "model": experiment.model_identity(settings.model),
-        "settings": settings.model_dump(exclude={"model", "rows", "silver"}) | {"seed": experiment.profile.seeds[0]},
+        "settings": hyperparameters | {"seed": experiment.profile.seeds[0]},
         "rows": digest([part[["text", "gold"]].to_numpy().tolist() for part in (train, dev)]),
     }
-    return experiment.store.step("detector", key, lambda folder: fit_adapter(experiment, train, dev, folder))
+    if outputs != ["verifiable"]:
+        key["labels"] = digest([labels_for(part, outputs).to_json(orient="records") for part in (train, dev)])
+    return experiment.store.step("detector", key, lambda folder: fit_adapter(experiment, train, dev, folder, outputs))
 
 # %% ../nbs/12_detector_training.ipynb #8f4ef8ee
+def as_predictions(rows: pd.DataFrame, outputs: pd.DataFrame) -> pd.DataFrame:
+    "`kind_probability` is what a user gets who names the row's kind."
+    probability = outputs["verifiable"].round(4)
+    found = rows[["dataset", "split", "id", "gold"]].assign(
+        label=(probability >= 0.5).astype(int), probability=probability
+    )
+    for kind in set(rows["kind"]) & set(outputs):
+        found.loc[rows["kind"] == kind, "kind_probability"] = outputs[kind]
+    if "checkworthy" in outputs:
+        found["gold_checkworthy"] = rows["checkworthy"].astype("Int8")
+        found["checkworthy"] = outputs["verifiable"] * outputs["checkworthy"]
+    return found.round(4)
+
+
 def held_out_predictions(experiment: Experiment, adapter: Path, rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows[rows["split"] != "train"]
 
     def score(folder: Path) -> None:
         base, hardware = experiment.checkpoint(experiment.profile.detector.model), choose_hardware(experiment.profile)
-        write_json(folder / "scored.json", load_adapted(adapter, base, hardware).probabilities(list(rows["text"])))
+        write_json(folder / "scored.json", load_adapted(adapter, base, hardware).scores(list(rows["text"])))
 
     key = {"version": 1, "adapter": adapter.name, "texts": digest(list(rows["text"]))}
-    probability = np.round(read_json(experiment.store.step("detector-scores", key, score) / "scored.json"), 4)
-    return rows.drop(columns="text").assign(label=(probability >= 0.5).astype(int), probability=probability)
+    scored = read_json(experiment.store.step("detector-scores", key, score) / "scored.json")
+    return as_predictions(rows, pd.DataFrame(scored, rows.index, output_names(adapter)))
 
 # %% ../nbs/12_detector_training.ipynb #9c0a513f
 def write_detector(experiment: Experiment, adapter: Path, rows: pd.DataFrame) -> Path:
     "Gather the adapter, its predictions and its reliability plot in `<out>/detector`."
     folder, settings = experiment.out / "detector", experiment.profile.detector
     predictions, base = held_out_predictions(experiment, adapter, rows), experiment.checkpoint(settings.model)
-    dev = predictions[predictions["split"] == "dev"]
+    dev, outputs = predictions[predictions["split"] == "dev"], output_names(adapter)
+    claims = dev[dev["gold"] == 1]
     (folder / "detector.json").unlink(missing_ok=True)  # written last: a folder that has it is whole
-    shutil.copytree(adapter, folder, ignore=shutil.ignore_patterns("done.json", "training.json"), dirs_exist_ok=True)
+    shutil.copytree(
+        adapter, folder, ignore=shutil.ignore_patterns("done.json", "training.json", "dev.json"), dirs_exist_ok=True
+    )
     predictions.to_csv(folder / "predictions.csv", index=False)
     with style():
         caption = f"Reliability on the pooled dev sets ({experiment.profile.label})."
@@ -196,7 +253,13 @@ def write_detector(experiment: Experiment, adapter: Path, rows: pd.DataFrame) ->
         "settings": settings.model_dump(),
         "trained_on": rows[rows["split"] == "train"].groupby("dataset").size().to_dict(),
         "training": read_json(adapter / "training.json"),
-        "dev_verifiable": sorted(dev.loc[dev["gold"] == 1, "probability"]),
+        "dev_verifiable": sorted(claims["probability"]),
+        "kinds": {
+            kind: sorted(own["kind_probability"]) for kind, own in claims.groupby(rows["kind"]) if kind in outputs
+        },
     }
     write_json(folder / "detector.json", about)
     return folder
+
+# %% ../nbs/12_detector_training.ipynb #09f408e3
+__getattr__ = old_names(__name__)  # keeps the names of earlier releases importable

@@ -92,9 +92,9 @@ def test_the_detectors_notebooks_run_and_leave_the_other_results_alone(tmp_path)
     for stage in ("encoders", "rave"):
         save_systems(results, stage, {System(stage, "earlier", "Baseline"): rows})
     before = snapshot(predictions)
-    contextclaim("run", "--only", "11", "12", "--out", tmp_path)
+    contextclaim("run", "--only", "11", "12", "13", "--out", tmp_path)
     assert len(before) == 2 and before.items() <= snapshot(predictions).items()
-    assert (tmp_path / "detector" / "detector.json").is_file()
+    assert (tmp_path / "detector" / "detector.json").is_file() and (tmp_path / "detector_choices.csv").is_file()
 
 
 def test_figures_and_score_read_a_runs_results(demo, tmp_path):

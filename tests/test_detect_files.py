@@ -117,6 +117,21 @@ def test_the_top_rows_are_the_likeliest_in_order(score, capsys, monkeypatch):
     )
 
 
+def test_the_ready_detector_ranks_by_its_own_check_worthiness(tmp_path, capsys, monkeypatch):
+    trivial, weighty = (
+        "I had toast for breakfast at seven this morning.",
+        "Crime is going up because of their policies.",
+    )
+    (tmp_path / "in.csv").write_text(f"text,checkworthy\n{trivial},0.9\n{weighty},0.1\n")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "120")
+    detect.detect_file(tmp_path / "in.csv", "", {}, None, top=2)
+    printed = capsys.readouterr()
+    header, first, second = (line.split(maxsplit=4) for line in printed.out.splitlines())
+    assert header[2:4] == ["probability", "checkworthy"] and "checkworthy_2" in printed.err
+    assert (first[4], second[4]) == (weighty, trivial) and first[3] > second[3] and first[2] < second[2]
+
+
 def test_a_page_holds_every_row_in_its_paragraph(score):
     every = read_csv(score("debate.csv", DEBATE, sentences=True))
     page = BeautifulSoup(

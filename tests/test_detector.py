@@ -15,29 +15,38 @@ import transformers
 from scripted_openai import ScriptedOpenAI, completion, prompt_of
 from tiny_training import tiny_detector, tiny_detector_study, tiny_model
 
+from contextclaim_nb import detector_training
 from contextclaim_nb.cli.detector_benchmark import detector_benchmark
 from contextclaim_nb.cli.timing import measure
 from contextclaim_nb.data import load_claims, same_text
 from contextclaim_nb.detector import Detector
-from contextclaim_nb.detector_training import detector_rows, trained_adapter
+from contextclaim_nb.detector_data import detector_rows
+from contextclaim_nb.detector_training import prepare, trained_adapter, write_detector
 from contextclaim_nb.encoder_training import EncoderRun, with_rows
 from contextclaim_nb.lib.core.errors import InputError
 from contextclaim_nb.lib.core.experiment import Experiment
 from contextclaim_nb.lib.core.files import read_json, shipped, write_json
+from contextclaim_nb.lib.core.hardware import Hardware
 from contextclaim_nb.lib.corpora.datasets import read_split
 from contextclaim_nb.lib.detection import adapter
-from contextclaim_nb.lib.detection.detector_scores import detector_scores
-from contextclaim_nb.lib.detection.languages import is_other_language
+from contextclaim_nb.lib.detection.detector_scores import checkworthy_scores, detector_scores, recorded
+from contextclaim_nb.lib.detection.languages import NAMES, is_other_language
 from contextclaim_nb.lib.training.grid import run_grid
 from contextclaim_nb.lora_training import DecoderRun
 
-SHIPPED = shipped("data") / "detector"
+SHIPPED = adapter.SHIPPED
+CARD = (shipped("data").parent / "docs" / "model-card.md").read_text(encoding="utf-8")
 POSTS = load_claims("sample_posts")["text"]
 
 
 @pytest.fixture(scope="module")
 def ready():
     return Detector.load()
+
+
+@pytest.fixture(scope="module")
+def english():
+    return Detector.load("english")
 
 
 def test_importing_it_prints_nothing_and_loads_no_chapter():
@@ -56,7 +65,19 @@ def test_a_text_gets_the_same_probability_in_any_batch(ready):
 def test_a_column_keeps_its_index_and_its_missing_values(ready):
     found = ready.predict(pd.Series(["Rents in Leeds rose 9% last year.", None], index=["b", "a"]))
     assert found["status"].to_dict() == {"b": "ok", "a": "empty"} and found["verifiable"].tolist() == [1, pd.NA]
-    assert list(ready.predict([]).columns) == ["text", "verifiable", "probability", "status"]
+    assert list(ready.predict([]).columns) == ["text", "verifiable", "probability", "status", "checkworthy"]
+
+
+def test_a_claim_is_more_worth_checking_than_a_greeting(ready):
+    found = ready.predict(["Thank you, Mr. Speaker", "Vaccines cause autism", ""])
+    greeting, claim, nothing = found["checkworthy"]
+    assert greeting < claim <= found["probability"][1] and pd.isna(nothing)
+
+
+def test_the_english_detector_keeps_its_columns_and_its_one_language(english, ready):
+    dutch = "De huren in Leiden zijn vorig jaar met 9% gestegen."
+    assert list(english.predict(dutch)) == ["text", "verifiable", "probability", "status"]
+    assert [each.predict(dutch)["status"].item() for each in (english, ready)] == ["unmeasured language", "ok"]
 
 
 def test_another_language_keeps_its_number_under_a_status_and_one_warning(ready, caplog):
@@ -65,7 +86,7 @@ def test_another_language_keeps_its_number_under_a_status_and_one_warning(ready,
     assert list(found["status"]) == ["unmeasured language", "ok"] and set(trusted["status"]) == {"ok"}
     assert found.drop(columns="status").equals(trusted.drop(columns="status"))
     assert ready.predict("Ja.", language="de")["status"].item() == "unmeasured language"
-    assert caplog.text.count("not in English") == 1
+    assert caplog.text.count("not in a language") == 1
 
 
 def test_a_result_shows_as_the_page_and_stays_a_data_frame(ready):
@@ -107,7 +128,7 @@ def test_the_stock_pass_takes_over_when_accel_is_off_or_broken(tmp_path_factory,
 
 @pytest.mark.parametrize("recall", [0.5, 0.9, 0.99, 1])
 def test_a_wanted_recall_is_reached_on_the_dev_rows_by_the_highest_threshold(ready, recall):
-    dev = pd.read_csv(SHIPPED / "predictions.csv").query("split == 'dev' and gold == 1")["probability"]
+    dev = recorded(SHIPPED["multilingual"]).query("split == 'dev' and gold == 1")["probability"]
     threshold = ready.predict([], recall=recall).attrs["threshold"]
     assert (dev > threshold).mean() < recall <= (dev >= threshold).mean()
 
@@ -127,24 +148,34 @@ def test_bad_arguments_are_named(ready, texts, options, message):
         ready.predict(texts, **options)
 
 
-def test_the_shipped_weights_give_the_recorded_dev_predictions(ready, data_dir):
-    recorded = pd.read_csv(SHIPPED / "predictions.csv", dtype={"id": str}).query("split == 'dev'")[::40]
-    rows = recorded.merge(pd.concat(load_claims(name, data_dir) for name in ("ct22", "policlaim")))
-    gaps = (ready.predict(rows["text"])["probability"] - rows["probability"]).abs()
-    assert len(rows) == len(recorded) and gaps.mean() < 0.02  # a processor without bf16 rounds differently
+@pytest.mark.parametrize(("fixture", "name", "step"), [("english", "english", 40), ("ready", "multilingual", 100)])
+def test_the_shipped_weights_give_the_recorded_dev_predictions(fixture, name, step, request, data_dir):
+    saved = recorded(SHIPPED[name]).query("split == 'dev'").drop_duplicates(["dataset", "id"], keep=False)[::step]
+    rows = saved.merge(pd.concat(load_claims(dataset, data_dir) for dataset in saved["dataset"].unique()))
+    found = request.getfixturevalue(fixture).predict(rows["text"]).select_dtypes("float64")
+    assert len(rows) == len(saved) and (found - rows[list(found)]).abs().mean().max() < 0.02  # processors round apart
 
 
 def test_the_model_card_holds_the_recorded_scores():
-    card = (shipped("data").parent / "docs" / "model-card.md").read_text(encoding="utf-8")
-    for split, row in detector_scores(SHIPPED).iterrows():
-        assert f"| {row.accuracy:.3f} ({row.low:.3f} to {row.high:.3f}) |".replace("0.", ".") in card, split
+    def shown(value, row):
+        return f"{value:.3f} ({row.low:.3f} to {row.high:.3f})".replace("0.", ".")
+
+    for folder, kind_named in (
+        (SHIPPED["english"], False),
+        (SHIPPED["multilingual"], False),
+        (SHIPPED["multilingual"], True),
+    ):
+        for split, row in detector_scores(folder, kind_named).filter(like="test", axis=0).iterrows():
+            assert shown(row.accuracy, row) in CARD, (folder.name, split)
+        assert all(shown(row.ap, row) in CARD for row in checkworthy_scores(folder).itertuples())
 
 
-def test_no_held_out_text_is_trained_on(data_dir, tmp_path):
-    rows = detector_rows(Experiment.open("cpu", data_dir, tmp_path))
+@pytest.mark.parametrize(("profile", "name"), [("cpu", "english"), ("open", "multilingual")])
+def test_no_held_out_text_is_trained_on(profile, name, data_dir, tmp_path):
+    rows = detector_rows(Experiment.open(profile, data_dir, tmp_path))
     letters, trains = rows["text"].map(same_text), rows["split"] == "train"
     assert not set(letters[trains]) & set(letters[~trains])
-    assert rows[trains].groupby("dataset").size().to_dict() == read_json(SHIPPED / "detector.json")["trained_on"]
+    assert rows[trains].groupby("dataset").size().to_dict() == read_json(SHIPPED[name] / "detector.json")["trained_on"]
 
 
 def test_training_does_not_depend_on_the_test_rows(tmp_path_factory):
@@ -153,10 +184,51 @@ def test_training_does_not_depend_on_the_test_rows(tmp_path_factory):
     assert trained_adapter(experiment, rows[rows["split"].isin(["train", "dev"])]) == trained_adapter(experiment, rows)
 
 
+def test_a_kind_gets_its_own_probabilities_and_thresholds(tmp_path_factory):
+    folder, speeches = tiny_detector(tmp_path_factory), load_claims("sample_speeches")
+    saved = recorded(folder).merge(speeches).query("split == 'dev'")
+    found = Detector.load(folder, kind="speech", recall=1).predict(saved["text"])
+    assert list(found["probability"]) == pytest.approx(list(saved["kind_probability"]), abs=1e-3)
+    assert list(found["probability"]) != pytest.approx(list(saved["probability"]), abs=1e-3)
+    assert found.attrs["threshold"] == saved.query("gold == 1")["kind_probability"].min()
+    for method, message in ((folder, "one of: speech, tweet"), ("english", "Leave out"), ("rave", "Leave out")):
+        with pytest.raises(InputError, match=message):
+            Detector.load(method, kind="debate")
+
+
+def test_the_saved_head_gives_the_calibrated_dev_probabilities_from_the_kept_layers(tmp_path_factory):
+    settings = ["detector.frozen_layers=0", "detector.layers=1", "detector.learning_rate=0.02", "precision=fp32"]
+    experiment = tiny_detector_study(tmp_path_factory, *settings, out="one-layer")
+    rows = detector_rows(experiment)
+    trained = trained_adapter(experiment, rows)
+    saved = recorded(write_detector(experiment, trained, rows)).query("split == 'dev'")["probability"]
+    in_training = torch.tensor(read_json(trained / "dev.json")).sigmoid()
+    assert saved.std() > 0.02 and list(saved) == pytest.approx(in_training.tolist(), abs=0.005)
+    with pytest.raises(InputError, match="has only 2 layers"):
+        trained_adapter(tiny_detector_study(tmp_path_factory, "detector.layers=3"), rows)
+
+
+def test_another_training_reuses_the_frozen_layers_and_the_released_key(tmp_path_factory, monkeypatch):
+    tiny_detector(tmp_path_factory)
+    monkeypatch.setattr(detector_training, "lower_half", None)
+    experiment = tiny_detector_study(tmp_path_factory, "detector.kinds=false", "detector.copies=0")
+    key = read_json(trained_adapter(experiment, detector_rows(experiment)) / "done.json")["key"]
+    assert list(key) == ["version", "model", "settings", "rows"]
+    assert set(key["settings"]) == {"frozen_layers", "epochs", "batch_size", "learning_rate", "rank", "alpha", "seed"}
+
+
+def test_damaged_frozen_states_are_computed_again(tmp_path_factory):
+    experiment, hardware = tiny_detector_study(tmp_path_factory, out="damaged"), Hardware("cpu", torch.float32)
+    _, before = prepare(experiment, POSTS[:4], hardware)
+    [path] = experiment.out.glob("store/frozen_states/*/*")
+    path.write_bytes(path.read_bytes()[:100])
+    torch.testing.assert_close(prepare(experiment, POSTS[:4], hardware)[1], before)
+
+
 def test_a_later_format_and_an_unknown_method_are_refused(tmp_path, tmp_path_factory):
     folder = shutil.copytree(tiny_detector(tmp_path_factory), tmp_path / "copy")
-    write_json(folder / "detector.json", {"format": 2})
-    for method, message in ((folder, "format version 2"), ("rvae", "no method or saved model 'rvae'")):
+    write_json(folder / "detector.json", {"format": 3})
+    for method, message in ((folder, "format version 3"), ("rvae", "no method or saved model 'rvae'")):
         with pytest.raises(InputError, match=message):
             Detector.load(method)
 
@@ -223,10 +295,10 @@ def test_rave_shows_its_judges_snippets_and_marks_a_refusal(tmp_path):
 
 @pytest.mark.slow
 def test_the_model_card_holds_the_counts_of_flagged_languages(data_dir):
-    card = (shipped("data").parent / "docs" / "model-card.md").read_text(encoding="utf-8")
-    rows = re.findall(r"(?m)^\| (\w+(?: [A-Z]\w+)?) (\w+) \| (\d+) \| (\d+) \| [\d.]+% \|$", card)
+    rows = re.findall(r"(?m)^\| (\w+(?: [A-Z]\w+)?) (\w+) \| (\d+) \| (\d+) \| (\d+) \|$", CARD)
     assert len(rows) == 7
-    for name, split, total, flagged in rows:
+    for name, split, *counts in rows:
         dataset = name.lower().removesuffix(" english").replace(" ", "_")
         texts = read_split(dataset, split, data_dir)["text"]
-        assert (len(texts), texts.map(is_other_language).sum()) == (int(total), int(flagged)), name
+        flagged = [sum(is_other_language(text, measured=own) for text in texts) for own in (list(NAMES), ["en"])]
+        assert [len(texts), *flagged] == list(map(int, counts)), name

@@ -14,7 +14,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from contextclaim_nb.detector_training import detector_rows, trained_adapter, write_detector
+from contextclaim_nb.detector_data import detector_rows
+from contextclaim_nb.detector_training import trained_adapter, write_detector
 from contextclaim_nb.lib.core.experiment import Experiment
 from contextclaim_nb.lib.core.files import shipped
 from contextclaim_nb.lib.training.grid import run_grid
@@ -139,9 +140,9 @@ def steps(experiment, kind):
     return {path.parent for path in (experiment.out / "store" / "steps").glob(f"{kind}-*/done.json")}
 
 
-def tiny_detector_study(tmp_path_factory):
-    settings = [f"detector.model={tiny_model(tmp_path_factory, 'roberta')}", "detector.frozen_layers=1"]
-    return Experiment.open("demo", out=tmp_path_factory.getbasetemp() / "tiny-detector", settings=settings)
+def tiny_detector_study(tmp_path_factory, *settings, out="tiny-detector"):
+    settings = [f"detector.model={tiny_model(tmp_path_factory, 'roberta')}", "detector.frozen_layers=1", *settings]
+    return Experiment.open("demo", out=tmp_path_factory.getbasetemp() / out, settings=settings)
 
 
 def tiny_detector(tmp_path_factory):

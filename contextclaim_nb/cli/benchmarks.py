@@ -30,6 +30,7 @@ from ..lib.core.hardware import Hardware, choose_hardware
 from ..lib.core.hub import Checkpoint
 from ..lib.core.settings.base import short_name
 from ..lib.core.settings.training import EncoderTraining
+from ..lib.detection.adapter import SHIPPED
 from ..lib.models.causal import prompt_ids
 from ..lib.models.loading import load_pretrained, model_config
 from ..lib.models.local_chat import answer, load_chat_model, model_folder, option_tokens
@@ -231,7 +232,7 @@ def chosen_benchmarks(experiment: Experiment, only: Sequence[str], posts: int = 
         raise InputError(f"The benchmark has no work {unknown[0]!r}.", f"Valid names: {', '.join(WORK)}.")
     sentences = split_rows(experiment, "policlaim", "dev", 192)["text"].tolist()
     every = benchmarks(experiment, "bert", posts) if set(only) != {"detector"} else []
-    every.append(detector_benchmark(experiment, shipped("data") / "detector", sentences))
+    every.append(detector_benchmark(experiment, SHIPPED["multilingual"], sentences))
     return [benchmark for benchmark in every if not only or benchmark.work in only]
 
 # %% ../../nbs/cli/benchmarks.ipynb #91fa5a07

@@ -113,9 +113,9 @@ def scored_rows(detector: Any, rows: Iterator[Row], column: int, language: str, 
             yield line, [*cells, *result]
 
 
-def likeliest(rows: Iterable[Row], columns: Columns, top: int) -> list[Row]:
+def highest_ranked(rows: Iterable[Row], columns: Columns, top: int) -> list[Row]:
     scored = (row for row in rows if columns.score(row[1]) is not None)
-    return heapq.nlargest(top, scored, key=lambda row: columns.score(row[1]))
+    return heapq.nlargest(top, scored, key=lambda row: columns.rank(row[1]))
 
 # %% ../../nbs/cli/detect.ipynb #43a4df57
 def printable(text: str) -> str:
@@ -128,12 +128,14 @@ def _evidence(entities: Any, sources: Any, summary: str) -> list[str]:
 
 
 def show_rows(rows: Iterable[Row], columns: Columns, ranked: bool) -> None:
-    print(header := "rank  " * ranked + "verifiable  probability  ", "text", sep="")
+    figures = [name for name in ("probability", "checkworthy") if name in columns.at]
+    print(header := "rank  " * ranked + "  ".join(["verifiable", *figures, ""]), "text", sep="")
     room = max(shutil.get_terminal_size().columns - len(header), 30)
     for rank, (_, cells) in enumerate(rows, 1):
-        verifiable, probability, status, *evidence = cells[columns.at["verifiable"] :]
-        answer = {1: "yes", 0: "no"}.get(verifiable, "")
-        start = f"{rank:>4}  " * ranked + f"{answer:<12}{'' if probability is None else two_decimals(probability):<13}"
+        status, evidence = columns.text(cells, "status"), cells[columns.at["verifiable"] + len(figures) + 2 :]
+        answer = {1: "yes", 0: "no"}.get(cells[columns.at["verifiable"]], "")
+        shown = ["" if (figure := cells[columns.at[name]]) is None else two_decimals(figure) for name in figures]
+        start = f"{rank:>4}  " * ranked + f"{answer:<12}" + "".join(f"{figure:<13}" for figure in shown)
         who = ", ".join(filter(None, [columns.text(cells, "speaker"), columns.text(cells, "time")]))
         text = f"[{who}] " * bool(who) + columns.text(cells, "text") + f" ({status})" * (status != "ok")
         for paragraph in [text.strip(), *(_evidence(*evidence) if evidence else [])]:
@@ -176,7 +178,7 @@ def score_table(
     given = progress(table.rows(), "scoring", total) if suffix or top else table.rows()
     rows: Iterable[Row] = scored_rows(detector, iter(given), column, language, tally)
     if top:
-        rows = likeliest(rows, columns, top)
+        rows = highest_ranked(rows, columns, top)
     cast(io.TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
     if out and suffix in PAGES:
         title, options = path.name.removeprefix("--text"), {"method": detector.name, "is_document": table.is_document}
@@ -189,7 +191,8 @@ def score_table(
         show_rows(rows, columns, ranked=bool(top))
     sys.stdout.flush()
     outcomes = ", ".join(f"{n:,} {outcome}" for outcome, n in tally.most_common()) or "No rows"
-    say(f"{outcomes}." + f" Written to {out}." * bool(out) + " Verifiable does not mean worth checking." * bool(top))
+    caution = " Verifiable does not mean worth checking." * (bool(top) and "checkworthy" not in columns.at)
+    say(f"{outcomes}." + f" Written to {out}." * bool(out) + caution)
 
 # %% ../../nbs/cli/detect.ipynb #ccf59e7f
 def detect_texts(texts: Sequence[str], out: Path | None, sentences: bool = False, **options: Any) -> None:

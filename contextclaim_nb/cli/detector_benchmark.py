@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import softmax
+from scipy.special import expit
 from transformers import AutoTokenizer, pipeline
 
 from .timing import Benchmark, Implementation
@@ -22,21 +22,27 @@ from ..lib.core.experiment import Experiment
 from ..lib.core.hardware import Hardware, batches_by_length, choose_hardware
 from ..lib.core.hub import Checkpoint
 from ..lib.core.settings.base import short_name
-from ..lib.detection.adapter import base_folder, describe_detector, load_adapted, load_base
+from ..lib.detection.adapter import base_folder, base_for, describe_detector, load_adapted
 from ..lib.detection.pieces import plain_text
 
 # %% ../../nbs/cli/detector_benchmark.ipynb #5af2fc58
 def _merged(folder: Path, base: Checkpoint) -> tuple[Any, Any]:
     from peft import PeftModel
 
-    model = PeftModel.from_pretrained(load_base(base)[0], folder, torch_device="cpu").merge_and_unload()
+    model = PeftModel.from_pretrained(base_for(folder, base)[0], folder, torch_device="cpu").merge_and_unload()
     return model.eval(), AutoTokenizer.from_pretrained(base_folder(base))
 
 
 def _stock(folder: Path, base: Checkpoint, texts: list[str], device: str) -> Callable[[], list[float]]:
     model, tokenizer = _merged(folder, base)
     classify = pipeline("text-classification", model, tokenizer=tokenizer, device=device)
-    return lambda: [top["score"] if top["label"] == "LABEL_1" else 1 - top["score"] for top in classify(texts)]
+
+    def work() -> list[float]:
+        found = classify(texts, top_k=None, function_to_apply="none")
+        logits = [{each["label"]: each["score"] for each in own} for own in found]
+        return [expit(own["LABEL_1"] - own["LABEL_0"]) for own in logits]
+
+    return work
 
 # %% ../../nbs/cli/detector_benchmark.ipynb #5521e191
 def _export_int8(folder: Path, base: Checkpoint, path: Path) -> None:
@@ -65,7 +71,7 @@ def _onnx(folder: Path, base: Checkpoint, texts: list[str], path: Path) -> Calla
         ids, probabilities = tokenizer(texts)["input_ids"], np.zeros(len(texts))
         for batch in batches_by_length(list(map(len, ids)), 16):
             padded = tokenizer.pad({"input_ids": [ids[at] for at in batch]}, return_tensors="np")
-            probabilities[batch] = softmax(session.run(None, dict(padded))[0], axis=1)[:, 1]
+            probabilities[batch] = expit(np.diff(session.run(None, dict(padded))[0])[:, 0])
         return list(probabilities)
 
     return work
@@ -88,7 +94,7 @@ def detector_benchmark(experiment: Experiment, folder: Path, texts: Sequence[str
         "ours_fp32": partial(ours, Hardware(best.device, torch.float32)),
     }
     if find_spec("onnxruntime") and find_spec("onnx"):
-        implementations["onnx_int8"] = partial(_onnx, folder, base, plain, experiment.out / "int8.onnx")
+        implementations["onnx_int8"] = partial(_onnx, folder, base, plain, experiment.out / f"{folder.name}.onnx")
     return Benchmark(
         "detector", short_name(base.path), len(texts), implementations, "share of labels the same", same_labels
     )

@@ -146,12 +146,13 @@ def detect(
     out: Annotated[
         Path | None, _option("FILE", "An .html page, or a .csv, .tsv, .xlsx or .jsonl file. Default: standard output.")
     ] = None,
-    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the N likeliest claims, ranked.")] = None,
+    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the N most check-worthy texts.")] = None,
     sentences: Annotated[bool, typer.Option("--sentences", help="Split a table's texts into sentences.")] = False,
     language: Annotated[str, _option("CODE", "The texts' language, such as en. Default: identified for each.")] = "",
+    text_kind: Annotated[str, _option("NAME", "Calibrate for tweet, speech, debate or chatbot text.", "--kind")] = "",
     threshold: Annotated[float | None, _option("P", "The lowest probability that is verifiable. Default: 0.5.")] = None,
     recall: Annotated[float | None, _option("R", "Use the threshold that found this share of the dev claims.")] = None,
-    method: Annotated[str, _option("NAME|PATH", "ready (the default), rave, or a model that you trained.")] = "ready",
+    method: Annotated[str, _option("NAME|PATH", "ready (the default), english, rave, or your own model.")] = "ready",
     profile: Annotated[str | None, _option("NAME|FILE", "RAVE's models and search. Default: demo.")] = None,
     settings: Annotated[list[str] | None, _option("KEY=VALUE...", "Such as device=cpu.", "--set")] = None,
     data_dir: DataDir = None,
@@ -169,7 +170,7 @@ def detect(
         "top": top,
         "language": language,
     }
-    options |= {"profile": profile, "settings": settings or [], "data_dir": data_dir}
+    options |= {"kind": text_kind, "profile": profile, "settings": settings or [], "data_dir": data_dir}
     if (file and text) or (not file and not text and sys.stdin.isatty()):
         raise InputError("Give either a file or --text.", 'For example: contextclaim detect --text "Rents rose 9%."')
     if text:

@@ -68,6 +68,7 @@ RENAMED = {
     "Exhibit": "Output",
     "hold": "measure",
     "contests": "benchmarks",
+    "detector_rows": "detector_data:detector_rows",
 }
 
 # %% ../../nbs/lib/released.ipynb #2aabdfea

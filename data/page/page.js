@@ -9,9 +9,10 @@ const sentences = Array.from(document.querySelectorAll(".sentence"), (element, p
   const [score, cells] = JSON.parse(element.dataset.row);
   const cell = (name) => cells[about.columns[name]] ?? "";
   const marked = element.classList.contains("claim");
-  return { element, position, score, cells, marked, speaker: cell("speaker"), time: cell("time") };
+  const rank = "checkworthy" in about.columns ? Number(cell("checkworthy")) : score;
+  return { element, position, score, rank, cells, marked, speaker: cell("speaker"), time: cell("time") };
 });
-const ranked = sentences.filter(({ score }) => score !== null).sort((a, b) => b.score - a.score);
+const ranked = sentences.filter(({ score }) => score !== null).sort((a, b) => b.rank - a.rank);
 const sentenceOf = new WeakMap(sentences.map((sentence) => [sentence.element, sentence]));
 
 let threshold = about.threshold; // kept apart from the slider, which rounds it
@@ -34,10 +35,11 @@ function make(tag, className, ...children) {
 function listItem(sentence, rank) {
   const { figure, status } = sentence.element.dataset;
   const words = make("span", "words", sentence.element.textContent);
-  const strength = ["likely", "sure"].filter((name) => sentence.element.classList.contains(name));
+  const strength = Object.keys(about.levels).filter((name) => sentence.rank >= about.levels[name]);
+  const shown = "checkworthy" in about.columns ? sentence.rank.toFixed(6).slice(0, 4) : figure;
   const details = [sentence.speaker, sentence.time, status].filter(Boolean).map((text) => make("bdi", "", text));
   const button = make("button", sentence === current ? "current" : "", make("span", "rank", rank), words);
-  button.append(make("span", ["claim", ...strength].join(" "), figure), make("span", "meta", ...details));
+  button.append(make("span", ["claim", ...strength].join(" "), shown), make("span", "meta", ...details));
   words.dir = "auto";
   button.tabIndex = rank === 1 ? 0 : -1; // the list is one tab stop, and the arrow keys move within it
   button.addEventListener("click", () => showInDocument(sentence));
@@ -193,8 +195,8 @@ document.addEventListener("keydown", (event) => {
 
 const unmeasured = sentences.filter(({ element }) => element.dataset.status === about.unmeasured).length;
 byId("language").hidden = !unmeasured;
-byId("language").textContent = `Not in English, as far as we can tell: ${count(unmeasured)} of ${count(sentences.length)}. `
-  + "The detector has not been measured on other languages, so do not rely on those numbers.";
+byId("language").textContent = "In a language that the detector has not been measured on, as far as we can tell: "
+  + `${count(unmeasured)} of ${count(sentences.length)}. Do not rely on those numbers.`;
 for (const id of ["controls", "views", "ranking", "steps"]) byId(id).hidden = false;
 offerSpeakers();
 showView("document");

@@ -101,6 +101,15 @@ def test_the_slider_and_the_speaker_filter_change_both_views(browser, show):
     assert one(browser, "#none").is_displayed() and not one(browser, "#download").is_enabled()
 
 
+def test_the_list_is_ranked_by_check_worthiness_where_there_is_any(browser, show):
+    worth = [0.01, 0.929, 0.2, 0.55, 0.45, 0.75, None]
+    rows = [(line, [*cells, own]) for (line, cells), own in zip(ROWS, worth, strict=True)]
+    show(parts=page_parts(Columns.find([*NAMES, "checkworthy"], 2, 3), rows, 0.5))
+    assert texts(browser, "#list .words") == [ROWS[at][1][2] for at in (1, 5, 3, 2)]
+    assert texts(browser, "#list .claim") == ["0.92", "0.75", "0.55", "0.20"]
+    assert texts(browser, "#list .sure") == ["0.92"] and "check-worthiness" in one(browser, "#ranking-title").text
+
+
 def test_the_download_holds_the_ranked_claims_and_no_formula(browser, show, tmp_path):
     show()
     browser.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path)})

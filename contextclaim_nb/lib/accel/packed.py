@@ -44,14 +44,18 @@ def lower_half(model: Any, pieces: Sequence[Piece], depth: int) -> Any:
     return h
 
 
+def head_log_odds(logits: Tensor) -> Tensor:
+    "Each later logit less the first: a number for each text from two logits, and a row of numbers from more."
+    return (logits[:, 1:].float() - logits[:, :1].float()).squeeze(1)
+
+
 def upper_half(model: Any, h: Tensor, lengths: Sequence[int], depth: int) -> Any:
-    "Each text's log-odds of being verifiable. The head reads a text's first token, so the last layer skips the rest."
+    "Each text's `head_log_odds`. The head reads a text's first token, so the last layer skips the rest."
     *layers, last = model.roberta.encoder.layer[depth:]
     for layer in layers:
         h = through(layer, h, lengths)
     firsts = through(last, h, lengths, [0, *accumulate(lengths[:-1])])
-    logits = model.classifier(firsts.float()[:, None]).float()
-    return logits[:, 1] - logits[:, 0]
+    return head_log_odds(model.classifier(firsts.float()[:, None]))
 
 # %% ../../../nbs/lib/accel/packed.ipynb #b253ece8
 def packs(pieces: Sequence[Piece], budget: int) -> Iterator[list[Piece]]:

@@ -92,7 +92,7 @@ def _read_claimbuster(data_dir: Path) -> pd.DataFrame:
         for name, split in (("crowdsourced.csv", "train"), ("groundtruth.csv", "test"))
     ]
     rows = pd.concat(parts, ignore_index=True).rename(columns=names)
-    return hold_out(rows.assign(gold=rows["Verdict"] >= 0), ("dev_test", "dev"))
+    return hold_out(rows.assign(gold=rows["Verdict"] >= 0, checkworthy=rows["Verdict"] == 1), ("dev_test", "dev"))
 
 # %% ../../../nbs/lib/corpora/datasets.ipynb #dd8d3554
 def without_citations(sentences: pd.Series) -> pd.Series:
@@ -152,6 +152,12 @@ def read_split(dataset: str, split: str, data_dir: Path | None = None) -> pd.Dat
     if split not in set(rows["split"]):
         raise InputError(f"{dataset} has no split {split!r}.", f"Its splits are {', '.join(rows['split'].unique())}.")
     return rows[rows["split"] == split].reset_index(drop=True)
+
+# %% ../../../nbs/lib/corpora/datasets.ipynb #051ab81e
+def read_checkworthy(dataset: str, data_dir: Path) -> pd.DataFrame:
+    "`split, id, checkworthy`, for the rows that have such a label."
+    rows = _read_claimbuster(data_dir) if dataset == "claimbuster" else pd.DataFrame()
+    return rows.reindex(columns=["split", "id", "checkworthy"]).dropna().astype({"id": "str", "checkworthy": float})
 
 # %% ../../../nbs/lib/corpora/datasets.ipynb #c2a8a1b8
 def read_silver(data_dir: Path) -> pd.DataFrame:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
+from safetensors import safe_open
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
@@ -19,9 +20,9 @@ from torch.nn.utils.rnn import pad_sequence
 from ..accel.checked import checked
 from ..accel.cpu_linear import pack_linears
 from ..accel.int8 import use_int8
-from ..accel.packed import Piece, lower_half, packs, upper_half
+from ..accel.packed import Piece, head_log_odds, lower_half, packs, upper_half
 from ..core.errors import InputError
-from ..core.files import check_format, read_json
+from ..core.files import check_format, read_json, shipped
 from ..core.hardware import CPU_TOKENS, Hardware
 from ..core.hub import Checkpoint
 from ..core.store import Json
@@ -37,7 +38,7 @@ def base_folder(base: Checkpoint) -> Path:
         return folder
     except Exception as error:  # the Hub's client raises several unrelated types
         cause = f"Cannot download the detector's base model, {base.path} ({type(error).__name__})."
-        raise InputError(cause, "Its first use needs the network and 1.5 GB of disk space.") from error
+        raise InputError(cause, "Its first use needs the network and up to 2.3 GB of disk space.") from error
 
 
 def _not_about_the_head(record: logging.LogRecord) -> bool:
@@ -45,20 +46,35 @@ def _not_about_the_head(record: logging.LogRecord) -> bool:
     return "classifier." not in record.getMessage()
 
 
-def load_base(base: Checkpoint) -> tuple[Any, Tokenizer]:
-    "A RoBERTa in fp32 under a new, random head, and its tokenizer."
-    from transformers import RobertaForSequenceClassification
+def load_base(base: Checkpoint, outputs: int = 1, layers: int | None = None) -> tuple[Any, Tokenizer]:
+    "The lowest `layers` of a RoBERTa or an XLM-R, in fp32 under a new, random head, and its tokenizer."
+    from transformers import AutoConfig, AutoModelForSequenceClassification
 
     folder = base_folder(base)
-    if (kind := read_json(folder / "config.json")["model_type"]) != "roberta":
-        raise InputError(f"{base.path} is a {kind} model.", "Set detector.model to a RoBERTa.")
+    config = AutoConfig.from_pretrained(folder, num_labels=outputs + 1)
+    if config.model_type not in ("roberta", "xlm-roberta"):
+        raise InputError(f"{base.path} is a {config.model_type} model.", "Set detector.model to a RoBERTa or an XLM-R.")
+    if layers and layers > config.num_hidden_layers:
+        raise InputError(f"{base.path} has only {config.num_hidden_layers} layers.", "Lower detector.layers.")
+    config.num_hidden_layers = layers or config.num_hidden_layers
     loading = logging.getLogger("transformers.modeling_utils")
     loading.addFilter(_not_about_the_head)
     try:
-        model = RobertaForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
+        model = AutoModelForSequenceClassification.from_pretrained(folder, config=config, dtype=torch.float32)
     finally:
         loading.removeFilter(_not_about_the_head)
     return model.eval().requires_grad_(False), load_tokenizer(folder)
+
+# %% ../../../nbs/lib/detection/adapter.ipynb #a6739e82
+def output_names(folder: Path) -> list[str]:
+    with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+        return str((file.metadata() or {}).get("outputs", "verifiable")).split()
+
+
+def base_for(folder: Path, base: Checkpoint) -> tuple[Any, Tokenizer]:
+    "`base` in the shape that the adapter in `folder` needs."
+    adapted = read_json(folder / "adapter_config.json")["layers_to_transform"]
+    return load_base(base, len(output_names(folder)), max(adapted) + 1)
 
 # %% ../../../nbs/lib/detection/adapter.ipynb #43308543
 def merge_adapter(model: Any, folder: Path) -> None:
@@ -92,15 +108,15 @@ def stock_log_odds(model: Any, pieces: Sequence[Piece]) -> Any:
         [torch.tensor(piece) for piece in pieces], batch_first=True, padding_value=model.config.pad_token_id
     )
     mask = torch.arange(ids.shape[1]) < torch.tensor([[len(piece)] for piece in pieces])
-    logits = model(input_ids=ids.to(model.device), attention_mask=mask.to(model.device)).logits.float()
-    return logits[:, 1] - logits[:, 0]
+    return head_log_odds(model(input_ids=ids.to(model.device), attention_mask=mask.to(model.device)).logits)
 
 
 def packed_log_odds(model: Any, pieces: Sequence[Piece]) -> Any:
     return upper_half(model, lower_half(model, pieces, 0), [len(piece) for piece in pieces], 0)
 
 # %% ../../../nbs/lib/detection/adapter.ipynb #b884c526
-DETECTOR_FORMAT = 1
+DETECTOR_FORMAT = 2
+SHIPPED = {"english": shipped("data") / "detector", "multilingual": shipped("data") / "detector_multilingual"}
 
 
 @dataclass(frozen=True)
@@ -108,28 +124,36 @@ class Adapted:
     model: Any
     tokenizer: Tokenizer
     packed: bool = True
+    outputs: Sequence[str] = ("verifiable",)
 
     @torch.inference_mode()
-    def probabilities(self, texts: Sequence[str]) -> list[float]:
-        pieces, scored = pieces_of(self.tokenizer, texts), dict[Piece, float]()
+    def scores(self, texts: Sequence[str]) -> list[dict[str, float]]:
+        "For each text, the probability that each output gives."
+        pieces, scored = pieces_of(self.tokenizer, texts), dict[Piece, list[float]]()
         for batch in batches_for(self.model, [piece for own in pieces for piece in own]):
             odds = (packed_log_odds if self.packed else stock_log_odds)(self.model, batch)
-            scored.update(zip(batch, odds.sigmoid().tolist(), strict=True))
-        return [max(scored[piece] for piece in own) for own in pieces]
+            scored.update(zip(batch, odds.view(len(batch), -1).sigmoid().tolist(), strict=True))
+        return [
+            {name: max(scored[piece][at] for piece in own) for at, name in enumerate(self.outputs)} for own in pieces
+        ]
+
+    def probabilities(self, texts: Sequence[str]) -> list[float]:
+        return [each["verifiable"] for each in self.scores(texts)]
 
 # %% ../../../nbs/lib/detection/adapter.ipynb #897eed7d
 def describe_detector(folder: Path) -> Json:
     about: Json = read_json(folder / "detector.json")
-    check_format(about["format"], DETECTOR_FORMAT, folder / "detector.json")
+    if about["format"] != 1:  # version 1 is version 2 with one output and all the layers
+        check_format(about["format"], DETECTOR_FORMAT, folder / "detector.json")
     return about
 
 
 def load_adapted(folder: Path, base: Checkpoint, hardware: Hardware) -> Adapted:
     if hardware.device != "cpu":  # a GPU's bf16 sums depend on the batch, and it is fast enough without them
         hardware = replace(hardware, dtype=torch.float32)
-    model, tokenizer = load_base(base)
+    model, tokenizer = base_for(folder, base)
     merge_adapter(model, folder)
-    stock, fast = Adapted(model, tokenizer, packed=False), Adapted(model, tokenizer)
+    stock, fast = (Adapted(model, tokenizer, packed, output_names(folder)) for packed in (False, True))
     if not hardware.accel:
         model.to(hardware.device, hardware.dtype)
         return stock

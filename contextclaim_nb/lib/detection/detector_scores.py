@@ -7,7 +7,9 @@ __all__ = []
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from sklearn.metrics import average_precision_score
 
 from .calibration import calibration_error, cross_fitted
 from ..evaluation.metrics import auc, interval, scores
@@ -22,11 +24,31 @@ def split_scores(rows: pd.DataFrame) -> dict[str, Any]:
     )
 
 
-def detector_scores(folder: Path) -> pd.DataFrame:
+def recorded(folder: Path) -> pd.DataFrame:
+    return pd.read_csv(folder / "predictions.csv", dtype={"id": "str", "dataset": "str"})
+
+
+def detector_scores(folder: Path, kind_named: bool = False) -> pd.DataFrame:
     "A row for each split, and two for the dev sets together. `low` and `high` bound the accuracy, at 95%."
-    rows = pd.read_csv(folder / "predictions.csv", dtype={"id": "str", "dataset": "str"})
+    rows = recorded(folder)
+    if kind_named:
+        rows = rows.assign(probability=rows["kind_probability"], label=(rows["kind_probability"] >= 0.5).astype(int))
     splits = {f"{dataset} {split}": part for (dataset, split), part in rows.groupby(["dataset", "split"], sort=False)}
     dev = splits["pooled dev"] = rows[rows["split"] == "dev"]
     refitted = cross_fitted(dev["gold"], dev["probability"])
     splits["pooled dev, cross-fitted"] = dev.assign(probability=refitted, label=(refitted >= 0.5).astype(int))
     return pd.DataFrame([split_scores(part) for part in splits.values()], list(splits))
+
+# %% ../../../nbs/lib/detection/detector_scores.ipynb #ffb3574c
+def ranking_scores(gold: Any, score: Any) -> dict[str, float]:
+    gold, score = np.asarray(gold, int), np.asarray(score, float)
+    draws = np.random.default_rng(0).integers(len(gold), size=(1000, len(gold)))
+    low, high = np.quantile([average_precision_score(gold[at], score[at]) for at in draws], [0.025, 0.975])
+    return {"n": len(gold), "share": gold.mean(), "ap": average_precision_score(gold, score), "low": low, "high": high}
+
+
+def checkworthy_scores(folder: Path) -> pd.DataFrame:
+    "How well each of the detector's scores ranks the test rows that have a label for check-worthiness."
+    rows = recorded(folder).query("split == 'test'").dropna(subset="gold_checkworthy")
+    names = [name for name in ("checkworthy", "probability") if name in rows]
+    return pd.DataFrame([ranking_scores(rows["gold_checkworthy"], rows[name]) for name in names], names)

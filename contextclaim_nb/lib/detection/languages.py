@@ -5,6 +5,7 @@ __all__ = []
 
 # %% ../../../nbs/lib/detection/languages.ipynb #42251f28
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -14,7 +15,14 @@ from .pieces import plain_text
 UNMEASURED = "unmeasured language"
 FEWEST_BYTES = 20  # of letters in UTF-8: 20 Latin ones, 10 Arabic or Cyrillic, 7 Chinese
 UNLIKELY = 0.01
-LIKE_ENGLISH = ("en", "pcm", "zxx")  # informal English is taken for Nigerian Pidgin; zxx is "no language"
+NAMES = {  # as a user may give them
+    "en": ("English", "eng"),
+    "ar": ("Arabic", "ara"),
+    "bg": ("Bulgarian", "bul"),
+    "nl": ("Dutch", "nld"),
+    "tr": ("Turkish", "tur"),
+}
+TAKEN_FOR = {"en": ("pcm", "zxx"), "ar": ("ary", "arz")}  # Nigerian Pidgin, "no language", and two Arabic dialects
 
 
 @cache
@@ -24,11 +32,13 @@ def _identifier() -> Any:
     return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
 
 
-def is_other_language(text: str, language: str = "") -> bool:
-    "Whether `text` is clearly not English. A `language` that the user names is taken on trust."
+def is_other_language(text: str, language: str = "", measured: Sequence[str] = ("en",)) -> bool:
+    "Whether `text` is clearly in none of the `measured` languages. A `language` that the user names is taken on trust."
     if language:
-        return re.split("[-_]", language.lower())[0] not in ("en", "eng", "english")
+        named = re.split("[-_]", language.lower())[0]
+        return not any(named == name.lower() for code in measured for name in (code, *NAMES[code]))
     words = " ".join(word for word in plain_text(text).split() if not re.search(r"^\W*[@#]|^[!-~]*\d[!-~]*$", word))
     if len("".join(filter(str.isalpha, words)).encode()) < FEWEST_BYTES:
         return False
-    return bool(sum(p for name, p in _identifier().rank(words) if name in LIKE_ENGLISH) < UNLIKELY)
+    accepted = {name for code in measured for name in (code, *TAKEN_FOR.get(code, ()))}
+    return bool(sum(p for name, p in _identifier().rank(words) if name in accepted) < UNLIKELY)

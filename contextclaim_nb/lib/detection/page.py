@@ -6,6 +6,7 @@ __all__ = []
 # %% ../../../nbs/lib/detection/page.ipynb #347e0b5e
 import base64
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -26,13 +27,15 @@ SHOWN = {"speaker": ("speaker", "speaker_name"), "time": ("time", "timestamp", "
 @dataclass(frozen=True)
 class Columns:
     names: Sequence[str]
-    at: dict[str, int]  # text, verifiable, probability and status; speaker and time if the input has them
+    at: dict[str, int]  # text, verifiable, probability and status; speaker, time and checkworthy if there are any
 
     @classmethod
     def find(cls, names: Sequence[str], text: int, verifiable: int) -> "Columns":
-        "`probability` and `status` follow `verifiable`."
+        "`probability`, `status` and any `checkworthy` follow `verifiable`."
         plain = [plain_name(name) for name in names]
         found = {role: plain.index(name) for role, known in SHOWN.items() for name in known[::-1] if name in plain}
+        if re.fullmatch(r"checkworthy(_\d+)?", "".join(names[verifiable + 3 : verifiable + 4])):
+            found["checkworthy"] = verifiable + 3
         return cls(
             names,
             found | {"text": text, "verifiable": verifiable, "probability": verifiable + 1, "status": verifiable + 2},
@@ -46,14 +49,21 @@ class Columns:
         probability = cells[self.at["probability"]]
         return cells[self.at["verifiable"]] if probability is None else probability
 
+    def rank(self, cells: Sequence[Any]) -> Any:
+        "What a list is ordered by: check-worthiness, from a detector that gives it."
+        return cells[self.at["checkworthy"]] if "checkworthy" in self.at else self.score(cells)
+
 # %% ../../../nbs/lib/detection/page.ipynb #a0154cee
+LEVELS = {"likely": 0.7, "sure": 0.9}
+
+
 def two_decimals(probability: float) -> str:
     return f"{probability:.6f}"[:4]
 
 
 def _sentence(columns: Columns, cells: Sequence[Any], threshold: float) -> dict[str, Any]:
     score, probability = columns.score(cells), cells[columns.at["probability"]]
-    levels = {} if score is None else {"claim": threshold, "likely": 0.7, "sure": 0.9}
+    levels = {} if score is None else {"claim": threshold} | LEVELS
     return {role: columns.text(cells, role) for role in ("text", "time", "status")} | {
         "row": [score, list(map(as_text, cells))],
         "figure": {1: "yes", 0: "no"}.get(score) if probability is None else two_decimals(probability),
@@ -79,7 +89,7 @@ def page_parts(
     )
     about = {"names": list(columns.names), "columns": columns.at, "threshold": threshold, "unmeasured": UNMEASURED}
     yield from jinja2.Template(template, autoescape=True).generate(
-        about=about | {"download": f"{Path(title).stem}-claims.csv".lstrip("-")},
+        about=about | {"levels": LEVELS, "download": f"{Path(title).stem}-claims.csv".lstrip("-")},
         passages=_passages(columns, rows, threshold),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         script=script,

@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ..accel.packed import Piece
 
@@ -38,6 +38,9 @@ WINDOW, OVERLAP = 128, 32
 def load_tokenizer(folder: Path) -> Tokenizer:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.encode_special_tokens = True  # a typed </s> stays text
+    if isinstance(tokenizer.model, models.Unigram):  # XLM-R has </s> among its ordinary tokens too
+        apart = pre_tokenizers.Split("<", "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([tokenizer.pre_tokenizer, apart])
     tokenizer.enable_truncation(WINDOW, stride=OVERLAP)
     return tokenizer
 

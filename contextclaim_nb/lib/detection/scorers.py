@@ -18,7 +18,8 @@ class Scorer:
     score: Callable[[Sequence[str]], list[Json]]  # for each text a `probability` or a `label`, or else a `status`
     dev_verifiable: Sequence[float] = ()  # its probabilities for the verifiable dev rows, in rising order
     has_evidence: bool = False
-    english_only: bool = False  # a user's own model or judge may well know their language
+    languages: Sequence[str] = ()  # that it was measured on; empty for a user's own model, which may know any
+    has_checkworthy: bool = False
 
 # %% ../../../nbs/lib/detection/scorers.ipynb #4aac6d10
 def check_threshold(threshold: float | None, recall: float | None) -> None:

@@ -50,9 +50,8 @@ def read_entry(path: Path, known: pd.DataFrame) -> pd.DataFrame:
 def _entry_files(saved: Saved) -> Iterator[tuple[str, Path]]:
     yield from ((path.stem, path) for path in sorted(saved.results.folder.glob("leaderboard/*.csv")))
     if saved.label != "demo" and saved.beside_papers:
-        for path in sorted(shipped("data").glob("detector*/**/predictions.csv")):
-            name = path.parent.name.removeprefix("detector").strip("-_")
-            yield "Ready detector" + (name and f" ({name})"), path
+        yield "Ready detector", shipped("data") / "detector_multilingual" / "predictions.csv"
+        yield "English detector", shipped("data") / "detector" / "predictions.csv"
 
 
 def _entries(saved: Saved) -> Iterator[Row]:
@@ -118,8 +117,8 @@ def leaderboard(saved: Saved) -> Table:
         "Ranked by accuracy. Intervals are 95%, over the rows and not the seeds. Where two overlap, the order may be "
         "luck: contextclaim score gives a paired test.",
         *saved.paper_notes(
-            "Models are trained on the test set's own dataset unless named otherwise. The ready detector is trained on "
-            "several at once, and its predictions are those that come with the package.",
+            "Models are trained on the test set's own dataset unless named otherwise. The two detectors are trained on "
+            "several at once, and their predictions are those that come with the package.",
             VOTES_NOTE,
         ),
         "To add a row, save its predictions in the results folder as leaderboard/NAME.csv: dataset, split, id, gold, "

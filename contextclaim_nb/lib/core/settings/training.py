@@ -102,9 +102,13 @@ class TuningSettings(Settings):
 
 # %% ../../../../nbs/lib/core/settings/training.ipynb #01a4f5fa
 class DetectorSettings(Settings):
-    model: str = "FacebookAI/roberta-large@722cf37b1afa9454edce342e7895e588b6ff1d59"  # any RoBERTa
+    model: str = "FacebookAI/roberta-large@722cf37b1afa9454edce342e7895e588b6ff1d59"  # a RoBERTa or an XLM-R
     rows: Rows = Rows()  # caps on each dataset's splits
     silver: bool = True  # also train on PoliClaim's silver rows
+    more_data: dict[str, Cap] = {}  # datasets besides those of [data], each with a cap on its training rows
+    copies: Share = 0  # of the spoken training rows, to repeat in lower case, without punctuation or in capitals
+    kinds: bool = False  # also give each kind of text an output of its own
+    layers: Cap = None  # keep only this many of the model's layers
     frozen_layers: Annotated[int, Field(ge=0)] = 14
     epochs: PositiveInt = 2
     batch_size: PositiveInt = 16
