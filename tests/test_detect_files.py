@@ -228,7 +228,9 @@ def test_pieces_fit_and_lose_nothing(text, limit):
 
 def test_the_command_scores_a_piped_speech_offline_once_the_model_is_there(monkeypatch):
     first = contextclaim("detect", "--text", "Rents in Leeds rose 9% last year.", "--recall", "0.9")
-    assert first.stdout.startswith("text,verifiable,probability,status\nRents in Leeds rose 9% last year.,1,0.")
+    assert first.stdout.startswith(
+        "text,verifiable,probability,status,checkworthy\nRents in Leeds rose 9% last year.,1,0."
+    )
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     speech = "Good evening, friends!\n\nOur café hired 40 people in 2023. Thank you.".encode("cp1252")
     done = subprocess.run([COMMAND, "detect", "-"], input=speech, capture_output=True, check=True)
