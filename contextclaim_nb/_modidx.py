@@ -287,6 +287,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'contextclaim_nb/detector_training.py'),
                                                    'contextclaim_nb.detector_training.scalings': ( 'detector_training.html#scalings',
                                                                                                    'contextclaim_nb/detector_training.py'),
+                                                   'contextclaim_nb.detector_training.stored_outputs': ( 'detector_training.html#stored_outputs',
+                                                                                                         'contextclaim_nb/detector_training.py'),
                                                    'contextclaim_nb.detector_training.train_epoch': ( 'detector_training.html#train_epoch',
                                                                                                       'contextclaim_nb/detector_training.py'),
                                                    'contextclaim_nb.detector_training.trained_adapter': ( 'detector_training.html#trained_adapter',

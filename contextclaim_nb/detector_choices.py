@@ -6,7 +6,6 @@ __all__ = []
 # %% ../nbs/13_detector_choices.ipynb #8c6ff13d
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from .data import cap_rows
-from .detector_training import prepare, trained_adapter
+from .detector_training import prepare, stored_outputs, trained_adapter
 from .lib.core.experiment import Experiment
-from .lib.core.files import digest, read_json, write_json
+from .lib.core.files import read_json
 from .lib.core.hardware import choose_hardware
-from .lib.detection.adapter import load_adapted
 from .lib.evaluation.metrics import Floats, auc
 from .lib.io.sentences import sentences_of
 
@@ -58,15 +56,8 @@ def doubtful(experiment: Experiment, rows: pd.DataFrame, share: float = 0.1) -> 
 # %% ../nbs/13_detector_choices.ipynb #be33b7c0
 def best_sentence(experiment: Experiment, rows: pd.DataFrame, posts: pd.Series) -> pd.Series:
     "The highest log-odds among each post's sentences, by the adapter that `rows` train."
-    adapter, sentences = trained_adapter(experiment, rows), posts.map(sentences_of).explode()
-
-    def score(folder: Path) -> None:
-        base, hardware = experiment.checkpoint(experiment.profile.detector.model), choose_hardware(experiment.profile)
-        write_json(folder / "scored.json", load_adapted(adapter, base, hardware).probabilities(list(sentences)))
-
-    key = {"version": 1, "adapter": adapter.name, "texts": digest(list(sentences))}
-    scored = read_json(experiment.store.step("detector-sentences", key, score) / "scored.json")
-    return pd.Series(logit(scored), sentences.index).groupby(level=0).max()
+    outputs = stored_outputs(experiment, trained_adapter(experiment, rows), posts.map(sentences_of).explode())
+    return outputs["verifiable"].map(logit).groupby(level=0).max()
 
 # %% ../nbs/13_detector_choices.ipynb #dc166887
 def compared(dev: pd.DataFrame, odds: Mapping[str, Floats]) -> pd.DataFrame:

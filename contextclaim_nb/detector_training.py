@@ -156,16 +156,10 @@ def fit_adapter(
     folder: Path,
     outputs: Sequence[str] = ("verifiable",),
 ) -> None:
-    settings, hardware, seed = (
-        experiment.profile.detector,
-        choose_hardware(experiment.profile),
-        experiment.profile.seeds[0],
-    )
+    settings, hardware = experiment.profile.detector, choose_hardware(experiment.profile)
     adapted, states = prepare(experiment, [*train["text"], *dev["text"]], hardware, len(outputs))
-    optimizers, gold = (
-        optimizers_for(adapted, settings, len(train)),
-        torch.tensor(labels_for(train, outputs).to_numpy()),
-    )
+    optimizers = optimizers_for(adapted, settings, len(train))
+    gold = torch.tensor(labels_for(train, outputs).to_numpy())
     scaler = torch.GradScaler(hardware.device, enabled=hardware.dtype == torch.float16)
 
     def run_epoch(history: list[Json]) -> Json:
@@ -182,6 +176,7 @@ def fit_adapter(
             write_json(folder / "dev.json", scaled.tolist())
         return {"loss": loss, "slope": slopes[0], "bias": biases[0]} | on_dev
 
+    seed = experiment.profile.seeds[0]
     history = run_epochs(
         folder, adapted, *optimizers, seed, run_epoch, lambda done: len(done) == settings.epochs, scaler
     )
@@ -220,16 +215,21 @@ def as_predictions(rows: pd.DataFrame, outputs: pd.DataFrame) -> pd.DataFrame:
     return found.round(4)
 
 
-def held_out_predictions(experiment: Experiment, adapter: Path, rows: pd.DataFrame) -> pd.DataFrame:
-    rows = rows[rows["split"] != "train"]
+def stored_outputs(experiment: Experiment, adapter: Path, texts: pd.Series) -> pd.DataFrame:
+    "The probability that each of the adapter's outputs gives each text."
 
     def score(folder: Path) -> None:
         base, hardware = experiment.checkpoint(experiment.profile.detector.model), choose_hardware(experiment.profile)
-        write_json(folder / "scored.json", load_adapted(adapter, base, hardware).scores(list(rows["text"])))
+        write_json(folder / "scored.json", load_adapted(adapter, base, hardware).scores(list(texts)))
 
-    key = {"version": 1, "adapter": adapter.name, "texts": digest(list(rows["text"]))}
+    key = {"version": 1, "adapter": adapter.name, "texts": digest(list(texts))}
     scored = read_json(experiment.store.step("detector-scores", key, score) / "scored.json")
-    return as_predictions(rows, pd.DataFrame(scored, rows.index, output_names(adapter)))
+    return pd.DataFrame(scored, texts.index, output_names(adapter))
+
+
+def held_out_predictions(experiment: Experiment, adapter: Path, rows: pd.DataFrame) -> pd.DataFrame:
+    rows = rows[rows["split"] != "train"]
+    return as_predictions(rows, stored_outputs(experiment, adapter, rows["text"]))
 
 # %% ../nbs/12_detector_training.ipynb #9c0a513f
 def write_detector(experiment: Experiment, adapter: Path, rows: pd.DataFrame) -> Path:

@@ -149,11 +149,11 @@ def test_bad_arguments_are_named(ready, texts, options, message):
 
 
 @pytest.mark.parametrize(
-    ("fixture", "name", "rounding"), [("english", "english", 0.02), ("ready", "multilingual", 0.04)]
+    ("fixture", "name", "step", "rounding"), [("english", "english", 40, 0.02), ("ready", "multilingual", 100, 0.04)]
 )
-def test_the_shipped_weights_give_the_recorded_dev_predictions(fixture, name, rounding, request, data_dir):
+def test_the_shipped_weights_give_the_recorded_dev_predictions(fixture, name, step, rounding, request, data_dir):
     """Processors round differently. The ready detector's 8 bits alone move a probability by .015 on average."""
-    saved = recorded(SHIPPED[name]).query("split == 'dev'").drop_duplicates(["dataset", "id"], keep=False)[::100]
+    saved = recorded(SHIPPED[name]).query("split == 'dev'").drop_duplicates(["dataset", "id"], keep=False)[::step]
     rows = saved.merge(pd.concat(load_claims(dataset, data_dir) for dataset in saved["dataset"].unique()))
     found = request.getfixturevalue(fixture).predict(rows["text"]).select_dtypes("float64")
     assert len(rows) == len(saved) and (found - rows[list(found)]).abs().mean().max() < rounding
@@ -188,13 +188,10 @@ def test_training_does_not_depend_on_the_test_rows(tmp_path_factory):
 
 
 def test_a_kind_gets_its_own_probabilities_and_thresholds(tmp_path_factory):
-    experiment, speeches = (
-        tiny_detector_study(tmp_path_factory, "precision=fp32", out="kinds"),
-        load_claims("sample_speeches"),
-    )
+    experiment = tiny_detector_study(tmp_path_factory, "precision=fp32", out="kinds")
     rows = detector_rows(experiment)
     folder = write_detector(experiment, trained_adapter(experiment, rows), rows)
-    saved = recorded(folder).merge(speeches).query("split == 'dev'")
+    saved = recorded(folder).merge(load_claims("sample_speeches")).query("split == 'dev'")
     found = Detector.load(folder, kind="speech", recall=1, settings="precision=fp32").predict(saved["text"])
     assert list(found["probability"]) == pytest.approx(list(saved["kind_probability"]), abs=1e-3)
     assert list(found["probability"]) != pytest.approx(list(saved["probability"]), abs=1e-3)
