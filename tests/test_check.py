@@ -7,7 +7,10 @@ import pytest
 import torch
 
 from contextclaim_nb.cli import check
+from contextclaim_nb.cli.estimate import work_left
 from contextclaim_nb.lib.core.hardware import choose_hardware
+from contextclaim_nb.lib.core.record import write_record
+from contextclaim_nb.rave_evaluation import main_conditions, run_conditions
 
 
 @pytest.fixture
@@ -46,6 +49,21 @@ def test_a_card_without_bf16_gets_fp16_and_the_estimate_follows_the_precision(op
     assert (
         "needs 24 GB of GPU memory in fp32" in check.gpu_problems(open_experiment("gpu_memory=12", "precision=fp32"))[0]
     )
+
+
+def test_recorded_replies_need_no_work_in_an_empty_folder(open_experiment, tmp_path):
+    def decisions_left(*settings):
+        experiment = open_experiment(*text_only, *settings, out="empty")
+        work = work_left(experiment, ["07_rave_evaluation"])
+        assert not experiment.out.exists()
+        return sum(item.count for item in work if item.what == "RAVE's decisions")
+
+    text_only = ['rave.judges.main={methods=["Text-only"], speeches=false}', "rave.rows.posts=2"]
+    first = open_experiment(*text_only)
+    run_conditions(first, "rave", main_conditions(first))
+    write_record(first.store, tmp_path / "record")
+    record = f"record={tmp_path / 'record'}"
+    assert (decisions_left(), decisions_left(record), decisions_left(record, "rave.examples=2")) == (2, 0, 2)
 
 
 def test_every_model_of_the_wrong_kind_is_listed(open_experiment):

@@ -147,6 +147,15 @@ def test_a_target_plans_only_what_it_needs(tmp_path):
     assert planned == {"tagging", "Wikipedia searches", "embeddings", "summaries", "training"}
 
 
+@pytest.mark.parametrize(
+    ("read", "planned"),
+    [("empty", set()), ("extracts", {"tagging", "Wikipedia searches", "embeddings"})],
+)
+def test_a_context_that_no_model_reads_is_not_planned(open_experiment, read, planned):
+    experiment = open_experiment(f"contexts.control.kind={read}", 'encoders.small.contexts=["control"]')
+    assert {work.what for work in work_left(experiment, ["05_encoder_training"])} == {"training", *planned}
+
+
 def test_a_threshold_is_fitted_on_dev_with_the_same_prompt_and_reported_beside_the_plain_label(served, server):
     def eager(body):  # says Yes to all, but less surely to what has no digit
         no = -9.0 if re.search(r"<text>.*\d.*</text>", prompt_of(body)) else -3.0

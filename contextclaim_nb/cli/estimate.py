@@ -12,12 +12,13 @@ import pandas as pd
 from ..ablations import alpha_conditions, domains, k_conditions, signal_conditions, transfer_runs
 from ..cross_validation import fold_runs
 from ..data import experiment_posts, rave_test_rows
-from ..encoder_training import pending_encoders
+from ..encoder_training import EncoderRun, pending_encoders
 from ..error_analysis import analysed_conditions, analysed_runs
 from ..lib.core.errors import Failure
 from ..lib.core.experiment import Experiment
 from ..lib.core.files import shipped
 from ..lib.core.settings.base import short_name
+from ..lib.core.store import Json
 from ..lib.retrievers.search import search_price
 from ..lib.training.grid import pending
 from ..lora_training import pending_decoders
@@ -60,12 +61,15 @@ class Scope:
     experiment: Experiment
     notebooks: Sequence[str]
 
+    def has(self, number: int) -> bool:
+        return any(name.startswith(f"{number:02}_") for name in self.notebooks)
+
     def runs(self, number: int, *targets: str) -> bool:
         "Whether the run has this notebook, and wants one of these targets from it."
-        return any(name.startswith(f"{number:02}_") for name in self.notebooks) and self.experiment.wants(*targets)
+        return self.has(number) and self.experiment.wants(*targets)
 
 # %% ../../nbs/cli/estimate.ipynb #cb6d6615
-def _training(scope: Scope) -> Iterator[Work]:
+def _untrained(scope: Scope) -> list[Json]:
     experiment, ablated = scope.experiment, scope.runs(8, "table9")
     runs = []
     if ablated or scope.runs(5, "table4", "table9"):
@@ -81,30 +85,32 @@ def _training(scope: Scope) -> Iterator[Work]:
     if scope.runs(8, "cross_domain"):
         crossing = [run for source in domains(experiment).values() for run in pending(source, transfer_runs(source))]
         runs += [run for run in crossing if run not in runs]  # the posts' baselines may be counted already
-    return (Work("training", "training", run["model"], run["examples"]) for run in runs)
+    return runs
 
 
 def _contextclaim(scope: Scope) -> Iterator[Work]:
     experiment, profile, posts = scope.experiment, scope.experiment.profile, experiment_posts(scope.experiment)
-    training = list(_training(scope))
-    summarises = bool(training) or scope.runs(4, "figure3") or scope.runs(5, "tuning")
-    if summarises or scope.runs(3, "table6"):
+    untrained = _untrained(scope)
+    names = {run["context"] for run in untrained}
+    names |= {run.context for run in EncoderRun.grid(experiment) if scope.runs(5, "table4", "tuning")}
+    read = {name: each for name, each in profile.contexts.items() if each.enabled and (name in names or scope.has(4))}
+    if any(each.kind not in ("file", "empty") for each in read.values()) or scope.runs(3, "table6"):
         left = _failed(retrieve(experiment, posts["clean"].tolist()))
         yield Work("tagging", "model", profile.ner.model, left)
         yield Work("Wikipedia searches", "search", profile.retrieval.search, left * SEARCHES_PER_TEXT)
         yield Work("embeddings", "model", profile.embedder, left)
-    enabled = {name: each for name, each in profile.contexts.items() if each.enabled and each.is_written}
+    enabled = {name: each for name, each in read.items() if each.is_written}
     # A shuffled context reads the summaries of its unshuffled twin.
     distinct = {
         (each.kind, each.chat, each.max_words, each.max_tokens): name for name, each in reversed(enabled.items())
     }
     for name, context in enabled.items():
-        if summarises and name in distinct.values():
+        if name in distinct.values():
             left = int((add_context(experiment, posts, name)["status"] != "ok").sum())
             written = min(context.max_tokens, context.max_words)
             yield Work("summaries", "chat", context.chat, left, PROMPT_TOKENS + EXTRACT_TOKENS, written)
             yield Work("NLI", "model", profile.nli.model, left * scope.runs(4, "figure3"))
-    yield from training
+    yield from (Work("training", "training", run["model"], run["examples"]) for run in untrained)
 
 # %% ../../nbs/cli/estimate.ipynb #526b572e
 def _conditions(scope: Scope) -> list[Condition]:

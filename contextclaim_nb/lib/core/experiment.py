@@ -18,12 +18,12 @@ import yaml
 from .catalog import ARTIFACTS, DRAWN_FROM
 from .errors import InputError
 from .files import shipped
-from .hub import Checkpoint, pin_model
+from .hub import Checkpoint, likely_revision, pin_model
 from .profile import Profile, load_profile
 from .results import Results
 from .settings.base import short_name
 from .settings.data import PAPERS_DATASETS
-from .store import DryStore, FrozenStore, Store
+from .store import NOT_PINNED, DryStore, FrozenStore, Store
 
 # %% ../../../nbs/lib/core/experiment.ipynb #a8d0c4d0
 def data_folder(data_dir: str | Path | None = None) -> Path:
@@ -117,7 +117,10 @@ class Experiment:
 
     def checkpoint(self, model: str) -> Checkpoint:
         "`model` at the revision that this experiment first used."
-        return pin_model(self.store, model)
+        pinned = pin_model(self.store, model)
+        if pinned.revision == NOT_PINNED and self.profile.record:  # a recorded reply's key holds the revision
+            return Checkpoint(pinned.path, likely_revision(model))
+        return pinned
 
     def model_identity(self, model: str) -> dict[str, Any]:
         "What the output of a local model depends on, for keys and provenance."

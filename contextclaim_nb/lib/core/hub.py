@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .errors import InputError
 from .files import digest, file_digest
-from .store import Json, Store
+from .store import NOT_PINNED, Json, Store
 
 # %% ../../../nbs/lib/core/hub.ipynb #3fce83da
 @dataclass(frozen=True)
@@ -46,6 +46,15 @@ def hub_revision(model: str) -> str:
 @cache
 def _content_digest(files: tuple[tuple[Path, int], ...]) -> str:
     return digest({path.name: file_digest(path) for path, _modified in files})
+
+
+@cache
+def likely_revision(model: str) -> str:
+    "What a run would pin. A check reports a model that it cannot get, and so goes on."
+    try:
+        return hub_revision(model)
+    except InputError:
+        return NOT_PINNED
 
 
 def pin_model(store: Store, model: str) -> Checkpoint:

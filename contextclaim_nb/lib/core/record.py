@@ -75,7 +75,7 @@ def write_record(store: Store, folder: Path) -> int:
 
 def recorded_replies(folder: Path | None, kind: str, requests: Sequence[Json]) -> Iterator[tuple[int, Any]]:
     "The position and reply of each of one model's requests that the record has."
-    if folder is None:
+    if folder is None or not requests:
         return
     path = record_file(folder, kind, requests[0]["model"]["model"])
     record = read_record(path)

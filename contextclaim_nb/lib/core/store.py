@@ -136,6 +136,9 @@ class Store(Steps):
         return str(read_json(path)["value"])
 
 # %% ../../../nbs/lib/core/store.ipynb #6059fca2
+NOT_PINNED = "not pinned yet"
+
+
 class DryStore(Store):
     "Answers from what is stored, and never fetches or writes."
 
@@ -148,7 +151,7 @@ class DryStore(Store):
         path = self.pin_path(name)
         if refresh:
             return resolve()
-        return str(read_json(path)["value"]) if is_whole(path) else "not pinned yet"
+        return str(read_json(path)["value"]) if is_whole(path) else NOT_PINNED
 
 # %% ../../../nbs/lib/core/store.ipynb #1dcd87bf
 EVIDENCE_FORMAT = 1

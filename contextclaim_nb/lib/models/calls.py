@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import Failure
 from ..core.experiment import Experiment
 from ..core.files import atomic, digest
 from ..core.record import recorded_replies
@@ -43,6 +44,8 @@ def model_calls(
             yield from _as_planned(plan, requests, missing, compute)
 
     replies = experiment.store.calls(kind, requests, fetch, description)
-    if not experiment.dry:
-        plan.unlink(missing_ok=True)
+    if experiment.dry:
+        recorded = dict(recorded_replies(experiment.profile.record, kind, requests))
+        return [recorded.get(at, reply) if isinstance(reply, Failure) else reply for at, reply in enumerate(replies)]
+    plan.unlink(missing_ok=True)
     return replies

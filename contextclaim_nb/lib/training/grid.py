@@ -196,10 +196,11 @@ def _trainable(run: TrainingRun) -> bool:
 
 
 def pending(experiment: Experiment, runs: Sequence[TrainingRun]) -> list[Json]:
-    "The model, the key and the most examples (rows × epochs) of each run that is not trained yet."
+    "The model, the context, the key and the most examples (rows × epochs) of each run that is not trained yet."
     return [
         {
             "model": run.entries(experiment)[run.entry].model,
+            "context": run.context,
             "key": digest(key),
             "examples": int((run.rows["split"] == "train").sum()) * run.settings(experiment)["epochs"],
         }
