@@ -192,6 +192,15 @@ def test_an_empty_store_fills_from_a_record_without_the_model(open_experiment, t
     assert Chat(second, model).write([*CHATS, "A new prompt."], 4, "test")[:3] == expected[1]
 
 
+def test_a_kept_model_is_loaded_once_even_in_nested_blocks(open_experiment, tmp_path, monkeypatch):
+    chat = Chat(open_experiment(), tiny_chat(tmp_path, "llama"))
+    with local_chat.keeping_the_model():
+        chat.choose(CHATS[:1], "label", ["Yes", "No"], 5, "test")
+        monkeypatch.delattr(local_chat, "load_chat_model")
+        with local_chat.keeping_the_model():
+            assert all("choice" in reply for reply in chat.choose(CHATS[1:], "label", ["Yes", "No"], 5, "test"))
+
+
 def test_nli_scores_are_named_by_the_models_own_labels(open_experiment):
     scores = nli_scores(
         open_experiment(), ["The red bridge opened in 1998."] * 2, ["The bridge is red.", "The bridge never opened."]

@@ -168,7 +168,8 @@ _kept: ContextVar[dict[Any, Any] | None] = ContextVar("kept", default=None)
 @contextmanager
 def keeping_the_model() -> Iterator[None]:
     "Within this block the last chat model stays loaded between calls. Converting an 8B model takes minutes."
-    token = _kept.set({})
+    outer = _kept.get()  # shared, or a block within another would load a second copy
+    token = _kept.set({} if outer is None else outer)
     try:
         yield
     finally:
