@@ -85,11 +85,15 @@ class Saved:
         if self.label == "demo":
             return f"Demo numbers (profile {self.run['profile']}): they show only that the code runs."
         own = self.run["profile"]
-        others: dict[str, set[str]] = {}
+        made: dict[str, set[str]] = {own: set()}
         for about in map(read_about, self.results.prediction_files()):
-            if (profile := about["provenance"].get("profile", own)) != own:
-                others.setdefault(profile, set()).add(about["system"]["family"].replace("rave", "RAVE"))
-        exceptions = [f"; {' and '.join(sorted(families))} rows with {name}" for name, families in others.items()]
+            family = about["system"]["family"].replace("rave", "RAVE")
+            made.setdefault(about["provenance"].get("profile", own), set()).add(family)
+        exceptions = [
+            f"; {'some ' * bool(families & made[own])}{' and '.join(sorted(families))} rows with {name}"
+            for name, families in made.items()
+            if name != own
+        ]
         return f"Measured with the profile {own}{''.join(exceptions)}."
 
 # %% ../../../nbs/lib/evaluation/saved.ipynb #e27a540c
