@@ -228,7 +228,7 @@ def test_cross_validation_decides_the_main_finding_and_can_rule_an_effect_out(tm
 
 def test_a_verdict_on_rave_uses_the_calibrated_labels(tmp_path):
     rng, results, rows = np.random.default_rng(0), empty_results(tmp_path), claims("ct22", ["test"], 400)
-    chances = {"RAVE": 0.9, "Text-only": 0.7}
+    chances = {"RAVE": 0.9, "Text-only": 0.7, "Rand-K": 0.7, "Search-K": 0.7}
     frames = {
         System("rave", "chat", name, "", "", "GPT-4o", name): right_with(chances[name], rng, rows)() for name in chances
     }
@@ -236,7 +236,28 @@ def test_a_verdict_on_rave_uses_the_calibrated_labels(tmp_path):
     assert judged(tmp_path, "RAVE beats").reason == "chat misplaces its threshold"
     save_systems(results, "rave_calibrated", frames)
     judgement = judged(tmp_path, "RAVE beats")
-    assert judgement.verdict == "supported" and len(judgement.measurements) == 1
+    assert judgement.verdict == "supported" and len(judgement.measurements) == 3
+
+
+@pytest.mark.parametrize(
+    "judge_of, words, chance, verdict, reason",
+    [
+        ("GPT-4o", "RAVE beats", 0.9, "inconclusive", "it is not yet compared with Rand-K or Search-K"),
+        ("Llama-3B", "small open model", 0.9, "inconclusive", "it is not yet compared with Search-K"),
+        ("GPT-4o", "RAVE beats", 0.62, "contradicted", ""),
+    ],
+)
+def test_one_rival_can_contradict_a_finding_about_several_but_not_support_it(
+    tmp_path, judge_of, words, chance, verdict, reason
+):
+    rng, rows = np.random.default_rng(0), claims("ct22", ["test"], 400)
+    chances = {"RAVE": chance, "Text-only": 0.78}
+    frames = {
+        System("rave", "chat", name, "", "", judge_of, name): right_with(chances[name], rng, rows) for name in chances
+    }
+    save_systems(empty_results(tmp_path), "rave", frames)
+    judgement = judged(tmp_path, words)
+    assert (judgement.verdict, judgement.reason) == (verdict, reason)
 
 
 def test_a_cue_is_set_against_its_own_context_or_else_the_baseline(tmp_path):

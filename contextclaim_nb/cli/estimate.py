@@ -99,13 +99,11 @@ def _contextclaim(scope: Scope) -> Iterator[Work]:
         yield Work("tagging", "model", profile.ner.model, left)
         yield Work("Wikipedia searches", "search", profile.retrieval.search, left * SEARCHES_PER_TEXT)
         yield Work("embeddings", "model", profile.embedder, left)
-    enabled = {name: each for name, each in read.items() if each.is_written}
-    # A shuffled context reads the summaries of its unshuffled twin.
-    distinct = {
-        (each.kind, each.chat, each.max_words, each.max_tokens): name for name, each in reversed(enabled.items())
-    }
-    for name, context in enabled.items():
-        if name in distinct.values():
+    seen = set()
+    for name, context in read.items():
+        request = context.kind, context.chat, context.max_words, context.max_tokens
+        if context.is_written and request not in seen:  # a shuffled context reads the summaries of its twin
+            seen.add(request)
             left = int((add_context(experiment, posts, name)["status"] != "ok").sum())
             written = min(context.max_tokens, context.max_words)
             yield Work("summaries", "chat", context.chat, left, PROMPT_TOKENS + EXTRACT_TOKENS, written)

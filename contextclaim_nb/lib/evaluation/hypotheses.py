@@ -46,6 +46,7 @@ class Hypothesis:
     holds: tuple[float, float] = (0, math.inf)
     needs_tiers: bool = False  # it is about credibility, which must then vary
     general: bool = True  # false if it is about CT22 or PoliClaim themselves
+    rivals: tuple[str, ...] = ()  # the methods that it names; it is not supported until each has been compared
 
 
 def _on_scores(
@@ -112,13 +113,16 @@ def published_repeats(_: Collection[str] = ()) -> float:
     return _over_splits(always / pd.Series(errors))
 
 # %% ../../../nbs/lib/evaluation/hypotheses.ipynb #eef60339
+MAIN_RIVALS, SMALL_RIVALS = ("Text-only", "Rand-K", "Search-K"), ("Text-only", "Search-K")
+
+
 def _main_judge(rows: Sequence[Row]) -> list[Comparison]:
-    rivals = variants(*(("RAVE", other) for other in ("Text-only", "Rand-K", "Search-K")))
+    rivals = variants(*(("RAVE", other) for other in MAIN_RIVALS))
     return differences([row for row in rows if row["paper_model"] != SMALL_JUDGE], rivals)
 
 
 def _small_judge(rows: Sequence[Row]) -> list[Comparison]:
-    rivals = variants(("RAVE", "Text-only"), ("RAVE", "Search-K"))
+    rivals = variants(*(("RAVE", other) for other in SMALL_RIVALS))
     return differences([row for row in rows if row["paper_model"] == SMALL_JUDGE], rivals)
 
 
@@ -194,7 +198,7 @@ OF_CONTEXTCLAIM = [
 OF_RAVE = [
     Hypothesis(
         "RAVE beats Text-only, Rand-K and Search-K", "RAVE §4.1", "F1 of RAVE − each",
-        *_on_scores(_main_judge, ["rave"], "RAVE", "2"),
+        *_on_scores(_main_judge, ["rave"], "RAVE", "2"), rivals=MAIN_RIVALS,
     ),
     Hypothesis(
         "Credibility adds to relevance", "RAVE §4.2.1", "F1 of RAVE − relevance only",
@@ -207,7 +211,7 @@ OF_RAVE = [
     ),
     Hypothesis(
         "The gains hold on a small open model", "RAVE §4.2.3", "F1 of RAVE − Text-only, and − Search-K",
-        *_on_scores(_small_judge, ["rave"], "RAVE", "sec4.2.3"),
+        *_on_scores(_small_judge, ["rave"], "RAVE", "sec4.2.3"), rivals=SMALL_RIVALS,
     ),
     Hypothesis(
         "Missing entities lower PoliClaim recall", "RAVE §4.1", "Recall with an entity − without",

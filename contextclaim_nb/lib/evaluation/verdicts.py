@@ -105,7 +105,11 @@ def judge(saved: Saved, hypothesis: Hypothesis) -> Judgement:
     if saved.label == "demo":
         return Judgement(hypothesis, measurements, INCONCLUSIVE, "demo numbers are no evidence", pooled)
     singles = [each.effect.value for each in used if each.effect]
-    return Judgement(hypothesis, measurements, *apply_rule(pooled, singles, hypothesis.holds), pooled)
+    verdict, reason = apply_rule(pooled, singles, hypothesis.holds)
+    compared = {row["paper_variant"] for each in used for row in each.comparison.rows}
+    if verdict == "supported" and (missing := [name for name in hypothesis.rivals if name not in compared]):
+        verdict, reason = INCONCLUSIVE, f"it is not yet compared with {' or '.join(missing)}"
+    return Judgement(hypothesis, measurements, verdict, reason, pooled)
 
 
 def judge_all(saved: Saved) -> list[Judgement]:
