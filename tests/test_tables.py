@@ -215,3 +215,15 @@ def test_the_recorded_votes_are_policlaims_and_lengths_are_the_papers(data_dir, 
     assert (votes["label"] == votes["gold"]).groupby(votes["model"]).sum().to_dict() == {"GPT-3.5": 624, "GPT-4": 704}
     lengths = recorded.stats("content_lengths").query("dataset == 'ct22'")
     assert 19 < (lengths["words"] * lengths["n"]).sum() / 4793 < 21  # the paper says about 20
+
+
+def test_snippets_from_two_sources_are_counted_apart(results):
+    tiers = {"tier": ["Highly authoritative", "Commercial", "Highly authoritative"], "credibility": [1, 0.5, 1]}
+    snippets = pd.DataFrame(tiers | {"dataset": "ct22", "n": [3, 4, 9], "source": ["web", "web", "index"]})
+    results.save_stats("snippets", snippets)
+    changes = pd.DataFrame([{"dataset": "ct22", "k": 3, "n": 5, "changed": 2, "source": "web"}])
+    results.save_stats("credibility_changes", changes)
+    frame, markdown = drawn(results, "rave_table1")
+    assert frame[["Snippets, CT22 (1)", "Snippets, CT22 (2)"]].sum().tolist() == [7, 9]
+    assert "web (1); index (2)" in markdown and "2 of 5 texts of CT22 (searching: web)" in markdown
+    assert "cannot change which are chosen (searching: index)" in markdown

@@ -123,9 +123,12 @@ def test_constant_credibility_gives_no_verdict_on_credibility(tmp_path, tiers, v
         for name, chance in {"RAVE": 0.9, "Relevance only": 0.7}.items()
     }
     save_systems(results, "rave_signals", frames)
-    results.save_stats("snippets", pd.DataFrame({"dataset": "ct22", "credibility": tiers, "n": 5}))
+    results.save_stats("snippets", pd.DataFrame({"dataset": "ct22", "credibility": tiers, "n": 5, "source": "web"}))
     assert judged(tmp_path, "Credibility adds").verdict == verdict
-    results.save_stats("credibility_changes", pd.DataFrame([{"dataset": "ct22", "k": 3, "n": 400, "changed": 0}]))
+    changes = pd.DataFrame([{"dataset": "ct22", "k": 3, "n": 400, "changed": 0, "source": "web"}])
+    results.save_stats("credibility_changes", changes.assign(source="another index", changed=9 * (len(tiers) == 1)))
+    assert judged(tmp_path, "Credibility adds").verdict == verdict  # another source says nothing of this one
+    results.save_stats("credibility_changes", changes)
     assert judged(tmp_path, "Credibility adds").reason == "credibility changes nothing"
 
 

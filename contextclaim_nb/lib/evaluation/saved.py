@@ -143,29 +143,33 @@ def chance_notes(scores: pd.DataFrame) -> list[str]:
     return [f"{words}: {_by_model(rows, scores)}." for words, rows in groups.items() if not rows.empty]
 
 # %% ../../../nbs/lib/evaluation/saved.ipynb #68e3d9c5
-def constant_credibility(saved: Saved) -> list[str]:
-    "The datasets on which credibility cannot have changed which snippets were chosen."
+def constant_credibility(saved: Saved) -> list[tuple[str, str]]:
+    "Each dataset and source for which credibility cannot have changed which snippets were chosen."
+    constant, by = {}, ["dataset", "source"]
+    if (snippets := saved.results.stats("snippets")) is not None:
+        constant |= dict(snippets[snippets["n"] > 0].groupby(by)["credibility"].nunique() == 1)
     if (changes := saved.results.stats("credibility_changes")) is not None:
-        return [str(dataset) for dataset, rows in changes.groupby("dataset") if not rows["changed"].any()]
-    if (snippets := saved.results.stats("snippets")) is None:
-        return []
-    groups = snippets[snippets["n"] > 0].groupby("dataset")
-    return [str(dataset) for dataset, rows in groups if rows["credibility"].nunique() == 1]
+        constant |= dict(changes.groupby(by)["changed"].sum() == 0)
+    return [pair for pair, same in constant.items() if same]
 
 
 def credibility_notes(saved: Saved) -> list[str]:
-    if (changes := saved.results.stats("credibility_changes")) is not None:
+    "A sentence for each source of snippets."
+    changes, constant, said = saved.results.stats("credibility_changes"), constant_credibility(saved), {}
+    for source in dict.fromkeys(source for _, source in constant):
+        names = " and ".join(dataset_name(dataset) for dataset, its_source in constant if its_source == source)
+        said[source] = f"On {names} every snippet has the same credibility, so it cannot change which are chosen"
+    for source, rows in [] if changes is None else changes.groupby("source"):
         counts = [
             f"the top {row.k} for {row.changed:,} of {row.n:,} texts of {dataset_name(row.dataset)}"
-            for row in changes.itertuples()
+            for row in rows.itertuples()
         ]
-        return [f"Credibility changes {', and '.join(counts)}."]
-    names = " and ".join(map(dataset_name, constant_credibility(saved)))
-    return [f"On {names} every snippet has the same credibility, so it cannot change which are chosen."] * bool(names)
+        said[source] = f"Credibility changes {', and '.join(counts)}"
+    return [f"{words} (searching: {source})." if len(said) > 1 else f"{words}." for source, words in said.items()]
 
 
 def snippet_notes(scores: pd.DataFrame) -> list[str]:
-    sources = ", ".join(sorted(set(scores["context"][scores["family"] == "rave"]) - {""}))
+    sources = "; ".join(sorted(set(scores["context"][scores["family"] == "rave"]) - {""}))
     calibrated = any(stage.endswith(CALIBRATED) for stage in scores["stage"])
     return [f"Snippets come from: {sources}."] * bool(sources) + [
         "Calibrated labels come from a threshold chosen on dev; the others are the judge's own Yes or No."

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 
 from .comparisons import Measurement, Row, measure, measure_one
 from .effects import Effect
@@ -91,9 +92,9 @@ def _pooled(measurements: Sequence[Measurement]) -> list[Measurement]:
 # %% ../../../nbs/lib/evaluation/verdicts.ipynb #a2b8dd18
 @lru_cache(maxsize=2 * len(HYPOTHESES))
 def judge(saved: Saved, hypothesis: Hypothesis) -> Judgement:
-    constant = constant_credibility(saved) if hypothesis.needs_tiers else []
+    constant, searched = constant_credibility(saved) if hypothesis.needs_tiers else [], itemgetter("dataset", "context")
     measurements = [
-        measure_one(each, hypothesis.metric, "credibility changes nothing" * (each.rows[0]["dataset"] in constant))
+        measure_one(each, hypothesis.metric, "credibility changes nothing" * (searched(each.rows[0]) in constant))
         for each in hypothesis.compare(saved)
     ]
     if not measurements:

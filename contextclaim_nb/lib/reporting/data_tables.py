@@ -88,10 +88,13 @@ def rave_table1(saved: Saved) -> Table:
     snippets = saved.stats("snippets")
     score = "Published score" if saved.beside_papers else "Score"
     frame = pd.DataFrame([{"Tier": tier.name, "Rule": tier.rule, score: tier.score} for tier in TIERS])
-    for dataset, rows in snippets.groupby("dataset"):
+    sources = list(snippets["source"].unique())
+    marks = {source: f" ({number})" * (len(sources) > 1) for number, source in enumerate(sources, 1)}
+    for (source, dataset), rows in snippets.groupby(["source", "dataset"]):
         counts = frame["Tier"].map(rows.groupby("tier")["n"].sum())
-        frame[f"Snippets, {dataset_name(dataset)}"] = counts.fillna(0).astype(int)
-    source = f"The first rule that matches wins. Snippets in this run come from: {_listed(snippets['source'])}."
+        frame[f"Snippets, {dataset_name(dataset)}{marks[source]}"] = counts.fillna(0).astype(int)
+    named = "; ".join(source + mark for source, mark in marks.items())
+    source = f"The first rule that matches wins. Snippets in this run come from: {named}."
     return Table(frame, [source, *credibility_notes(saved)])
 
 # %% ../../../nbs/lib/reporting/data_tables.ipynb #085a2bf7
