@@ -261,6 +261,7 @@ def test_one_rival_can_contradict_a_finding_about_several_but_not_support_it(
     save_systems(empty_results(tmp_path), "rave", frames)
     judgement = judged(tmp_path, words)
     assert (judgement.verdict, judgement.reason) == (verdict, reason)
+    assert findings.on_rave(Saved(tmp_path)).startswith("Against simpler prompts, RAVE changes the F1 of chat")
 
 
 def test_a_cue_is_set_against_its_own_context_or_else_the_baseline(tmp_path):

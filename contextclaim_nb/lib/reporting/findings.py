@@ -11,7 +11,7 @@ import pandas as pd
 
 from ..evaluation.comparisons import TRAINED, Row
 from ..evaluation.effects import Effect
-from ..evaluation.hypotheses import CONTEXT_HELPS, RAVE_HELPS
+from ..evaluation.hypotheses import CONTEXT_HELPS, RAVE_HELPS, RAVE_HELPS_SMALL
 from ..evaluation.label_audit import accuracy_fall, on_the_labelling
 from ..evaluation.published import dataset_name, stand_ins
 from ..evaluation.saved import NotRun, Saved, failure_notes, fault, is_control
@@ -48,10 +48,13 @@ def on_context(saved: Saved) -> str:
 
 
 def on_rave(saved: Saved) -> str:
-    judgement = judge(saved, RAVE_HELPS)
-    if judgement.effect:
-        return f"Against simpler prompts, RAVE changes {_measured(saved, judgement, judgement.effect)}."
-    return f"Whether RAVE helps is untested here, because {judgement.reason or 'no judge ran it beside its rivals'}."
+    "The main judge's result or, failing that, the small one's."
+    main, small = judge(saved, RAVE_HELPS), judge(saved, RAVE_HELPS_SMALL)
+    for judgement in (main, small):
+        if judgement.effect:
+            return f"Against simpler prompts, RAVE changes {_measured(saved, judgement, judgement.effect)}."
+    reason = main.reason or small.reason or "no judge ran it beside its rivals"
+    return f"Whether RAVE helps is untested here, because {reason}."
 
 
 def on_raves_table() -> str:
