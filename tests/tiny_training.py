@@ -76,19 +76,20 @@ def tokenizer_for(architecture):
 
 def save_random_model(architecture, folder, device="cpu", **sizes):
     """Write a checkpoint as the Hub has it: encoders with a masked-language head, decoders in bf16."""
-    tokenizer = tokenizer_for(architecture)
+    tokenizer = tokenizer_for("llama3" if architecture == "granite" else architecture)
     sizes = sizes or TINY | {"vocab_size": len(tokenizer), "num_key_value_heads": 1, "initializer_range": 0.1}
     kind, extra = {
         "bert": ("bert", {}),
         "roberta": ("roberta", {"max_position_embeddings": 514, "type_vocab_size": 1}),
         "llama3": ("llama", {"max_position_embeddings": 8192}),
         "mistral": ("mistral", {"sliding_window": None}),
+        "granite": ("granite", {"tie_word_embeddings": True, "max_position_embeddings": 8192}),
     }[architecture]
     config = transformers.AutoConfig.for_model(kind, **sizes, **extra)
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     with torch.device(device):
-        if FAMILIES[architecture] == "encoders":
+        if FAMILIES.get(architecture) == "encoders":
             model = transformers.AutoModelForMaskedLM.from_config(config)
         else:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -1,4 +1,4 @@
-"""The paper's four models at full size, randomly initialised, through the real training code on a CUDA card.
+"""The profiles' models at full size, randomly initialised, through the real training and chat code on a CUDA card.
 
 Nothing is downloaded. The measurements go to runs/gpu-*.csv; docs/training.md has the method.
 """
@@ -6,6 +6,7 @@ Nothing is downloaded. The measurements go to runs/gpu-*.csv; docs/training.md h
 import json
 import math
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,8 +18,11 @@ from safetensors.torch import load_file
 from tiny_training import FAMILIES, made_up_rows, save_random_model, tiny_study
 
 from contextclaim_nb.encoder_training import EncoderRun
+from contextclaim_nb.lib.core.errors import Failure
 from contextclaim_nb.lib.core.experiment import Experiment
 from contextclaim_nb.lib.core.hardware import free_memory
+from contextclaim_nb.lib.models.chat import Chat
+from contextclaim_nb.lib.models.local_chat import keeping_the_model
 from contextclaim_nb.lora_training import DecoderRun
 
 pytestmark = needs_device
@@ -29,6 +33,7 @@ SIZES = {
     "roberta": [50265, 1024, 4096, 24, 16],
     "llama3": [128256, 4096, 14336, 32, 32],
     "mistral": [32000, 4096, 14336, 32, 32],
+    "granite": [49159, 4096, 12800, 40, 32],
 }
 TYPICAL = {"claim_words": (15, 75), "context_words": (50, 170)}
 LONGEST = {"claim_words": (130, 130), "context_words": (500, 500)}  # every limit on tokens is reached
@@ -77,18 +82,28 @@ def profile(request):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+def reset_peak():
+    free_memory()
+    if not TINY_MODE:
+        torch.cuda.reset_peak_memory_stats()
+
+
+def peak():
+    return 0 if TINY_MODE else round(torch.cuda.max_memory_allocated() / 2**30, 1)
+
+
 def train(profile, model, context, rows, folder, epochs):
     """The history, and the peak GB of training and then scoring the saved model."""
     name, family = model[0], FAMILIES[model[0]]
     settings = [f"device={DEVICE}", f"{family}.{name}.model={json.dumps(str(model[1]))}"]
+    if name == "mistral":  # torch neither counts nor limits the memory of a paged optimiser
+        settings.append("decoders.mistral.training.optimizer=adamw_8bit")
     experiment, kind = (
         Experiment.open(profile, out=folder, settings=settings),
         EncoderRun if family == "encoders" else DecoderRun,
     )
     run = kind(name, "ContextClaim" if context else "Baseline", context, 42, rows)
-    free_memory()
-    if not TINY_MODE:
-        torch.cuda.reset_peak_memory_stats()
+    reset_peak()
     history = run.fit(experiment, folder / "model", epochs=epochs)
     probabilities = run.score(experiment, folder / "model", run.usable("test"))
     assert len(history) == epochs and all(0 <= probability <= 1 for probability in probabilities)
@@ -96,7 +111,7 @@ def train(profile, model, context, rows, folder, epochs):
         weights = load_file(folder / "model" / "adapter_model.safetensors")
         assert all(weight.any() and weight.isfinite().all() for weight in weights.values())  # B starts at zero
     shutil.rmtree(folder / "model")
-    return history, 0 if TINY_MODE else round(torch.cuda.max_memory_allocated() / 2**30, 1)
+    return history, peak()
 
 
 def hub_name(profile, name):
@@ -109,6 +124,40 @@ def test_one_step_of_a_decoder_fits(model, profile, record, tmp_path):
     assert len(epoch["losses"]) == 1
     about = {"profile": profile, "model": hub_name(profile, model[0])}
     record("gpu-step.csv", **about, seconds=round(epoch["seconds"], 1), peak_gb=peak_gb)
+
+
+def timed(call, *arguments):
+    started = time.perf_counter()
+    replies = call(*arguments, "test")
+    blank = Failure("the reply was empty")  # most of a full-size vocabulary has no text in our small tokenizer
+    assert all(isinstance(reply, dict) or reply == blank for reply in replies)
+    return time.perf_counter() - started
+
+
+@pytest.mark.parametrize(
+    "model, profile, table, held_in",
+    [
+        ("mistral", "paper", "mistral", "paper"),
+        ("mistral", "gpu", "mistral", "gpu"),
+        ("granite", "gpu", "granite_8b", "open"),
+    ],
+    indirect=["model", "profile"],
+)
+def test_a_chat_model_fits(model, profile, table, held_in, record, tmp_path):
+    "`held_in` has the model's settings, and `profile` the card's size."
+    settings = [f"device={DEVICE}", f"chat.{table}.model={json.dumps(str(model[1]))}"]
+    experiment = Experiment.open(held_in, out=tmp_path, settings=settings)
+    chat, size = Chat(experiment, table), experiment.profile.chat[table].batch_size
+    words, new_tokens = (20, 4) if TINY_MODE else (1000, 300)
+    prompts = list(made_up_rows(3 * size, 0, 0, claim_words=(words, words))["clean"])
+    reset_peak()
+    with keeping_the_model():
+        timed(chat.choose, prompts[:size], "label", ["Yes", "No"], 20)  # loads the model
+        reading = timed(chat.choose, prompts[size:], "label", ["Yes", "No"], 20) / 2
+        writing = timed(chat.write, prompts[:size], new_tokens) - reading
+    about = {"profile": held_in, "model": Experiment.open(held_in).profile.chat[table].model, "batch_size": size}
+    speeds = {"prefill": round(size * words / reading), "decode": round(size * new_tokens / writing)}
+    record("gpu-chat.csv", **about, **speeds, peak_gb=peak())
 
 
 @needs_cuda
@@ -125,7 +174,7 @@ def test_fp16_scales_the_loss_and_learns(run, tmp_path, tmp_path_factory, monkey
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", SIZES, indirect=True)
+@pytest.mark.parametrize("model", FAMILIES, indirect=True)
 def test_speed_and_memory(model, profile, record, tmp_path):
     size = 32 if TINY_MODE else 480 if FAMILIES[model[0]] == "encoders" else 64
     for method, context in [("Baseline", ""), ("ContextClaim", "mistral")]:

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 PROMPTS = ["Tell me about the vaccine.", "Tell me about the price of eggs in the market this year.", "Tell me more."]
 
 
-@pytest.fixture(params=["llama3", "mistral"])
+@pytest.fixture(params=["llama3", "mistral", "granite"])
 def folder(request, tmp_path):
     return save_random_model(request.param, tmp_path / "model")
 
