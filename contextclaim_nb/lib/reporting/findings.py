@@ -147,7 +147,7 @@ def headline_text(saved: Saved, recorded: Saved | None = None) -> str:
             LINE.format("Accuracy and F1", "Test set", "n", "Text alone", "With context", "Majority", "").rstrip()
         )
     judged = recorded or saved
-    said = [f"Recorded results ({judged.run['profile']}):"] * bool(recorded) + [on_context(judged), on_rave(judged)]
+    said = ["Recorded results:"] * bool(recorded) + [on_context(judged), on_rave(judged)]
     bottom = ["", *textwrap.wrap(" ".join(said), WIDTH, max_lines=5)]
     if len(lines) > (room := MOST_LINES - len(top) - len(bottom)):
         lines = [*lines[: room - 1], f"… and {len(lines) - room + 1} more, in the report"]
