@@ -242,6 +242,20 @@ def test_a_verdict_on_rave_uses_the_calibrated_labels(tmp_path):
     assert judgement.verdict == "supported" and len(judgement.measurements) == 3
 
 
+def test_the_report_gives_the_uncalibrated_effect_beside_the_verdict(tmp_path):
+    rng, results, rows = np.random.default_rng(0), empty_results(tmp_path), claims("ct22", ["test"], 400)
+    systems = [System("rave", "chat", name, "", "", "Llama-3B", name) for name in ("RAVE", "Text-only")]
+    good, poor = (right_with(chance, rng, rows)() for chance in (0.9, 0.7))
+    save_systems(results, "rave", dict(zip(systems, (good, poor), strict=True)))
+    plain = judged(tmp_path, "small open model")
+    assert plain.effect.low > 0 and plain.uncalibrated is None
+    save_systems(results, "rave_calibrated", dict(zip(systems, (poor, good), strict=True)))
+    judgement, saved = judged(tmp_path, "small open model"), Saved(tmp_path)
+    assert judgement.verdict == "contradicted" and judgement.uncalibrated == plain.effect
+    points = f"is {100 * plain.effect.value:+.1f}"
+    assert points in findings.on_rave(saved) and any(points in note for note in verdict_tables.verdicts(saved).notes)
+
+
 @pytest.mark.parametrize(
     "judge_of, words, chance, verdict, reason",
     [

@@ -16,7 +16,7 @@ import pandas as pd
 
 from .effects import Effect, Term, effect
 from .published import published, published_floor
-from .saved import Saved, data_name, fault, shown_name
+from .saved import CALIBRATED, Saved, data_name, fault, shown_name
 
 # %% ../../../nbs/lib/evaluation/comparisons.ipynb #695df85d
 Row = dict[str, Any]  # one system's scores on one split
@@ -67,6 +67,7 @@ def with_labels(saved: Saved, scores: pd.DataFrame) -> list[Row]:
     return [
         row
         | {"labels": saved.labels(row), "system": shown_name(row)}
+        | {"uncalibrated": saved.labels(row | {"stage": row["stage"].removesuffix(CALIBRATED)})}
         | {"lenders": [peer for peer in peers.get(row["stage"], []) if peer["seeds"] > 1 and kind(peer) == kind(row)]}
         for row in rows
     ]

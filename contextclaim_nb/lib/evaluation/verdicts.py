@@ -6,14 +6,14 @@ __all__ = []
 # %% ../../../nbs/lib/evaluation/verdicts.ipynb #27f452d2
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from operator import itemgetter
 
-from .comparisons import Measurement, Row, measure, measure_one
+from .comparisons import Comparison, Measurement, Row, measure, measure_one
 from .effects import Effect
 from .hypotheses import HYPOTHESES, Hypothesis
-from .saved import NOT_RUN, Saved, constant_credibility
+from .saved import CALIBRATED, NOT_RUN, Saved, constant_credibility
 
 # %% ../../../nbs/lib/evaluation/verdicts.ipynb #770de926
 POINT = 0.01
@@ -65,6 +65,7 @@ class Judgement:
     verdict: str
     reason: str = ""
     effect: Effect | None = None
+    uncalibrated: Effect | None = None  # the same effect from the judge's own labels, if ours are calibrated
 
     @property
     def answered(self) -> bool:
@@ -90,6 +91,17 @@ def _pooled(measurements: Sequence[Measurement]) -> list[Measurement]:
     return [each for each in usable if not each.one_seed] or [each for each in usable if each.covers_seeds] or usable
 
 # %% ../../../nbs/lib/evaluation/verdicts.ipynb #a2b8dd18
+def _uncalibrated(comparisons: Sequence[Comparison], metric: str) -> Effect | None:
+    if not any(row["stage"].endswith(CALIBRATED) for each in comparisons for row in each.rows):
+        return None
+
+    def own_labels(row: Row) -> Row:
+        return row | {"labels": row["uncalibrated"].reindex(row["labels"].index)}
+
+    plain = [replace(each, parts=[(weight, own_labels(row)) for weight, row in each.parts]) for each in comparisons]
+    return measure(plain, metric)
+
+# %% ../../../nbs/lib/evaluation/verdicts.ipynb #7b5fc337
 @lru_cache(maxsize=2 * len(HYPOTHESES))
 def judge(saved: Saved, hypothesis: Hypothesis) -> Judgement:
     constant, searched = constant_credibility(saved) if hypothesis.needs_tiers else [], itemgetter("dataset", "context")
@@ -102,15 +114,16 @@ def judge(saved: Saved, hypothesis: Hypothesis) -> Judgement:
     if not (used := _pooled(measurements)):
         reason = " and ".join(dict.fromkeys(each.obstacle for each in measurements))
         return Judgement(hypothesis, measurements, INCONCLUSIVE, reason)
-    pooled = measure([each.comparison for each in used], hypothesis.metric)
+    comparisons = [each.comparison for each in used]
+    pooled = measure(comparisons, hypothesis.metric)
     if saved.label == "demo":
         return Judgement(hypothesis, measurements, INCONCLUSIVE, "demo numbers are no evidence", pooled)
     singles = [each.effect.value for each in used if each.effect]
     verdict, reason = apply_rule(pooled, singles, hypothesis.holds)
-    compared = {row["paper_variant"] for each in used for row in each.comparison.rows}
+    compared = {row["paper_variant"] for each in comparisons for row in each.rows}
     if verdict == "supported" and (missing := [name for name in hypothesis.rivals if name not in compared]):
         verdict, reason = INCONCLUSIVE, f"it is not yet compared with {' or '.join(missing)}"
-    return Judgement(hypothesis, measurements, verdict, reason, pooled)
+    return Judgement(hypothesis, measurements, verdict, reason, pooled, _uncalibrated(comparisons, hypothesis.metric))
 
 
 def judge_all(saved: Saved) -> list[Judgement]:

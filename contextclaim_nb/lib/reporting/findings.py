@@ -36,6 +36,8 @@ def _measured(saved: Saved, judgement: Judgement, effect: Effect) -> str:
     "The end of a sentence: the effect, the published one, and what follows."
     theirs = f", against a published {100 * judgement.published:+.1f}" * saved.beside_papers
     meaning = MEANING.get(judgement.verdict, f"no answer, as {judgement.reason}")
+    if judgement.uncalibrated:
+        meaning += f". That is with thresholds from dev; uncalibrated, it is {100 * judgement.uncalibrated.value:+z.1f}"
     return f"the F1 of {listed(row['model'] for row in judgement.rows)} by {_points(effect)}{theirs}: {meaning}"
 
 

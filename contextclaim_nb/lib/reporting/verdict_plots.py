@@ -31,12 +31,12 @@ from .canvas import BLUE, FLOOR, GREEN, INK, PUBLISHED, WIDTH, Plot, canvas, leg
 from .verdict_tables import INTERVALS, against_baseline
 
 # %% ../../../nbs/lib/reporting/verdict_plots.ipynb #116b99cd
-def _draw_effect(axes: Axes, place: int, effect: Effect, label: str) -> None:
+def _draw_effect(axes: Axes, place: float, effect: Effect, label: str, **changes: str) -> None:
     errors = [[100 * (effect.value - effect.low)], [100 * (effect.high - effect.value)]]
     look: Row = {"color": BLUE, "label": f"{label}, 95% interval"}
     if not effect.covers_seeds:
         look = {"color": FLOOR, "markerfacecolor": "white", "label": "one seed: interval too narrow"}
-    axes.errorbar(100 * effect.value, place, xerr=errors, fmt="o", capsize=3, zorder=3, **look)
+    axes.errorbar(100 * effect.value, place, xerr=errors, capsize=3, zorder=3, **{"fmt": "o"} | look | changes)
 
 
 def _draw_published(axes: Axes, place: float, points: Sequence[float]) -> None:
@@ -57,7 +57,8 @@ UNITS = {
 
 def _draw_verdicts(axes: Axes, saved: Saved, judgements: Sequence[Judgement]) -> None:
     metric, edge = judgements[0].hypothesis.metric, 100 * min(each.hypothesis.holds[0] for each in judgements)
-    ends = [100 * end for each in judgements if each.effect for end in (each.effect.low, each.effect.high)]
+    effects = [effect for each in judgements for effect in (each.effect, each.uncalibrated) if effect]
+    ends = [100 * end for effect in effects for end in (effect.low, effect.high)]
     left, right = (25.0, 100.0) if metric == "accuracy" else (-4.0, 4.0)
     left, right = min([left, *(end - 1 for end in ends)]), max([right, *(end + 2 for end in ends)])
     axes.set(xlim=(left, right), ylim=(len(judgements) - 0.5, -0.5), xlabel=UNITS[metric])
@@ -67,6 +68,8 @@ def _draw_verdicts(axes: Axes, saved: Saved, judgements: Sequence[Judgement]) ->
         axes.barh(place, high - low, 0.86, low, color=GREEN, alpha=0.1, label="the finding holds")
         if each.effect:
             _draw_effect(axes, place, each.effect, saved.label)
+        if each.uncalibrated:
+            _draw_effect(axes, place - 0.25, each.uncalibrated, "uncalibrated", color=INK, fmt="x")
         if saved.beside_papers and pd.notna(each.published):
             _draw_published(axes, place + 0.25, [100 * each.published])
         words = "not testable" if each.measurements and not each.effect else textwrap.fill(each.verdict, 17)
@@ -87,10 +90,10 @@ def forest(saved: Saved) -> Plot:
     for axes, group in zip(panels, groups, strict=True):
         _draw_verdicts(axes, saved, group)
     legend_above(figure)
-    return Plot(
-        figure,
-        ["A finding is supported if its whole interval lies in the shaded band."],
-    )
+    notes = ["A finding is supported if its whole interval lies in the shaded band."]
+    if any(each.uncalibrated for each in judgements):
+        notes.append("The verdicts use thresholds chosen on dev; a cross is the effect with the judge's own Yes or No.")
+    return Plot(figure, notes)
 
 # %% ../../../nbs/lib/reporting/verdict_plots.ipynb #8009b5eb
 def _row_label(row: Row) -> str:

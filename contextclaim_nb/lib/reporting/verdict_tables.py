@@ -78,6 +78,15 @@ def _published_notes() -> list[str]:
     ]
 
 
+def _calibration_notes(judgements: Iterable[Judgement]) -> list[str]:
+    return [
+        f"“{each.hypothesis.text}” is judged with thresholds chosen on dev. With the judge's own Yes or No, as in the "
+        f"paper, the effect is {100 * plain.value:+z.1f} ({100 * plain.low:z.1f} to {100 * plain.high:z.1f})."
+        for each in judgements
+        if (plain := each.uncalibrated)
+    ]
+
+
 def _verdict_row(saved: Saved, judgement: Judgement) -> Row:
     hypothesis, effect = judgement.hypothesis, judgement.effect
     return (
@@ -107,6 +116,7 @@ def verdicts(saved: Saved) -> Table:
     models = "; ".join(sorted({name for each in judgements for name in stand_ins_of(each)}))
     notes = [
         "Effects are in points: the mean of a finding's comparisons, weighted by their rows.",
+        *_calibration_notes(judgements),
         RULE,
         POWER,
         INTERVALS,
