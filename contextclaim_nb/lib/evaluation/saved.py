@@ -145,7 +145,8 @@ def chance_notes(scores: pd.DataFrame) -> list[str]:
 # %% ../../../nbs/lib/evaluation/saved.ipynb #68e3d9c5
 def constant_credibility(saved: Saved) -> list[tuple[str, str]]:
     "Each dataset and source for which credibility cannot have changed which snippets were chosen."
-    constant, by = {}, ["dataset", "source"]
+    constant: dict[tuple[str, str], bool] = {}
+    by = ["dataset", "source"]
     if (snippets := saved.results.stats("snippets")) is not None:
         constant |= dict(snippets[snippets["n"] > 0].groupby(by)["credibility"].nunique() == 1)
     if (changes := saved.results.stats("credibility_changes")) is not None:

@@ -36,7 +36,8 @@ def _draw_effect(axes: Axes, place: float, effect: Effect, label: str, **changes
     look: Row = {"color": BLUE, "label": f"{label}, 95% interval"}
     if not effect.covers_seeds:
         look = {"color": FLOOR, "markerfacecolor": "white", "label": "one seed: interval too narrow"}
-    axes.errorbar(100 * effect.value, place, xerr=errors, capsize=3, zorder=3, **{"fmt": "o"} | look | changes)
+    look = {"fmt": "o"} | look | changes
+    axes.errorbar(100 * effect.value, place, xerr=errors, capsize=3, zorder=3, **look)
 
 
 def _draw_published(axes: Axes, place: float, points: Sequence[float]) -> None:
