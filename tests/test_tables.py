@@ -134,12 +134,12 @@ def test_systems_with_the_same_hyperparameters_share_a_column(results):
 
 
 @pytest.mark.parametrize("recorded", [False, True])
-def test_the_headline_fits_13_lines_of_110_columns_whatever_was_run(results, recorded):
+def test_the_headline_fits_12_lines_of_110_columns_whatever_was_run(results, recorded):
     systems = [System("encoder", f"{n}{'m' * 60}", "ContextClaim", "a-long-name " * 8) for n in range(12)]
     save_systems(results, "encoders", dict.fromkeys(systems, answered(TEN, [1] * 10)))
     saved = Saved(results.folder)
     lines = headline_text(saved, saved if recorded else None).splitlines()
-    assert len(lines) == 13 and max(map(len, lines)) <= 110 and any("more, in the report" in line for line in lines)
+    assert len(lines) == 12 and max(map(len, lines)) <= 110 and any("more, in the report" in line for line in lines)
     assert lines[2].split()[1:] == ["CT22", "10", "-", "0.600", "0.750", "0.600", "0.750", "at", "chance"]
     assert any(line.startswith("Recorded results") for line in lines) == recorded
 

@@ -252,7 +252,7 @@ def test_the_report_gives_the_uncalibrated_effect_beside_the_verdict(tmp_path):
     save_systems(results, "rave_calibrated", dict(zip(systems, (poor, good), strict=True)))
     judgement, saved = judged(tmp_path, "small open model"), Saved(tmp_path)
     assert judgement.verdict == "contradicted" and judgement.uncalibrated == plain.effect
-    points = f"is {100 * plain.effect.value:+.1f}"
+    points = f" {100 * plain.effect.value:+.1f}"
     assert points in findings.on_rave(saved) and any(points in note for note in verdict_tables.verdicts(saved).notes)
 
 

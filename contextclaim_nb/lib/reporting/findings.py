@@ -37,7 +37,7 @@ def _measured(saved: Saved, judgement: Judgement, effect: Effect) -> str:
     theirs = f", against a published {100 * judgement.published:+.1f}" * saved.beside_papers
     meaning = MEANING.get(judgement.verdict, f"no answer, as {judgement.reason}")
     if judgement.uncalibrated:
-        meaning += f". That is with thresholds from dev; uncalibrated, it is {100 * judgement.uncalibrated.value:+z.1f}"
+        meaning += f" (with thresholds from dev; uncalibrated, {100 * judgement.uncalibrated.value:+z.1f})"
     return f"the F1 of {listed(row['model'] for row in judgement.rows)} by {_points(effect)}{theirs}: {meaning}"
 
 
@@ -115,7 +115,7 @@ def opening(saved: Saved) -> list[str]:
     return [on_the_tally(saved), on_context(saved), on_rave(saved), fourth, on_the_labels(saved)]
 
 # %% ../../../nbs/lib/reporting/findings.ipynb #b8fcc1b9
-WIDTH, MOST_LINES = 110, 13
+WIDTH, MOST_LINES = 110, 12  # a run prints three more lines, and ends in at most 15
 LINE = "{:<28.28} {:<16.16} {:>5}  {:>11}  {:>13}  {:>11}  {}"
 
 
