@@ -13,6 +13,7 @@ from sklearn.metrics import accuracy_score, precision_recall_fscore_support
 from contextclaim_nb.lib.evaluation.metrics import (
     METRICS,
     auc,
+    auc_difference,
     auc_interval,
     bootstrap_se,
     compare,
@@ -116,6 +117,23 @@ def test_the_interval_for_auc_agrees_with_a_bootstrap():
     expected = bootstrap((score[gold], score[~gold]), area, n_resamples=1000, method="percentile", random_state=1)
     assert auc_interval(gold, score) == pytest.approx(tuple(expected.confidence_interval), abs=0.008)
     assert np.mean(auc_interval(gold, score)) == pytest.approx(auc(gold, score))
+
+
+def test_the_paired_interval_for_auc_agrees_with_a_bootstrap_where_the_single_ones_overlap():
+    rng, gold = np.random.default_rng(0), np.arange(300) % 3 > 0
+    score = (gold + rng.normal(0, 1, 300)).round(1)
+    other = (score - 0.3 * gold + rng.normal(0, 0.3, 300)).round(1)
+
+    def gap(positives, negatives, axis):
+        ours, theirs = (mannwhitneyu(each[positives], each[negatives], axis=axis).statistic for each in (score, other))
+        return (ours - theirs) / (200 * 100)
+
+    classes = np.flatnonzero(gold), np.flatnonzero(~gold)
+    expected = bootstrap(classes, gap, n_resamples=1000, method="percentile", random_state=1).confidence_interval
+    difference, low, high = auc_difference(gold, score, other)
+    assert difference == pytest.approx(auc(gold, score) - auc(gold, other))
+    assert (low, high) == pytest.approx(tuple(expected), abs=0.005)
+    assert low > 0 and auc_interval(gold, score)[0] < auc_interval(gold, other)[1]
 
 
 def test_a_system_that_ranks_well_is_not_at_chance_whatever_its_labels():

@@ -202,6 +202,14 @@ def test_several_files_give_one_table_with_the_numbers_of_each_alone(command, wr
     assert table.loc["11010", "Δ F1"] == pytest.approx(alone["against"]["difference"]["f1"], abs=1e-5)
 
 
+def test_auc_is_compared_on_the_rows_that_both_files_ranked(command, write, tmp_path):
+    write("id,label,probability\n000,,\n001,1,0.9\n002,0,0.3\n003,1,0.6\n004,0,0.1\n", "first.csv")  # 3 of 4 pairs
+    write("id,label,probability\n004,0,0.2\n003,0,0.3\n002,1,0.8\n001,1,0.9\n000,0,0.1\n", "second.csv")
+    command("first.csv", write(CLEAN), "second.csv", "--metrics", "auc", "--out", "table.csv")
+    table = pd.read_csv(tmp_path / "table.csv")
+    assert table["Δ AUC"].dropna().to_dict() == {3: 1 - 3 / 4} and table.columns[-1] == "p"
+
+
 def test_names_stay_text_in_each_format(command, write):
     write(columns(old="11010", new="11100"))
     both = ["mine.csv", "mine.csv", "--column", "old", "--column", "new", "--name", "=a|b", "--name", "50% & x_y"]

@@ -100,6 +100,17 @@ def test_ablations_are_measured_from_rave_and_caveats_appear_only_when_true(resu
     assert frame.query("Numbers == 'measured'")["ΔF1"].tolist() == [-0.25, 0]
 
 
+def test_raves_ranking_is_compared_with_the_same_judges_on_the_rows_that_both_scored(results):
+    perfect = answered(TEN, TEN["gold"]).assign(probability=TEN["gold"] * 0.8)
+    tied = answered(TEN, [None, *TEN["gold"][1:]]).assign(probability=[None, *[0.5] * 9])
+    frames = {judge("RAVE"): perfect, judge("Text-only"): tied[::-1], judge("Rand-K"): perfect.assign(probability=None)}
+    frames[System("rave", "another", "Search-K", "local index")] = tied
+    for stage in ("rave", "rave_calibrated"):
+        save_systems(results, stage, frames)
+    [note] = [line for line in drawn(results, "rave_table2")[1].splitlines() if "DeLong" in line]
+    assert note.endswith("for tiny on CT22 test: Text-only +0.500 (+0.500 to +0.500).")
+
+
 def test_a_failed_search_is_not_a_post_without_context(results):
     status = ["ok"] * 8 + ["failed: time-out"] * 2
     found = [1, 0, 2, 1, 0, 1, 1, 1, 0, 0]

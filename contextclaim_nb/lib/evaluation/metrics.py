@@ -116,18 +116,32 @@ def compare(gold: Labels, label: Labels, other: Labels, seed: int = 0) -> dict[s
     }
 
 # %% ../../../nbs/lib/evaluation/metrics.ipynb #23b657ba
-def auc_interval(gold: Labels, score: Labels) -> tuple[float, float]:
-    "The 95% interval. With a list of scores for each seed, it is for their mean AUC on the rows that all scored."
+def _delong(gold: Labels, score: Labels, weights: Labels) -> tuple[float, float]:
+    "A weighted sum of the AUCs of several lists of scores, on the rows that all scored, and its 95% margin."
     gold, score = _floats(gold), np.atleast_2d(_floats(score))
     known = ~np.isnan(score).any(0)
     gold, score, variance = gold[known], score[:, known], 0.0
     if min((gold == 0).sum(), (gold == 1).sum()) < 2:
         return np.nan, np.nan
     for own in (gold == 0, gold == 1):
-        placements = (rankdata(score, axis=1)[:, own] - rankdata(score[:, own], axis=1)).mean(0) / (~own).sum()
+        beaten = rankdata(score, axis=1)[:, own] - rankdata(score[:, own], axis=1)
+        placements = _floats(weights) @ beaten / (~own).sum()
         variance += placements.var(ddof=1) / own.sum()
-    low, high = np.clip(placements.mean() + np.array([-1.96, 1.96]) * variance**0.5, 0, 1)
+    return float(placements.mean()), float(1.96 * variance**0.5)
+
+
+def auc_interval(gold: Labels, score: Labels) -> tuple[float, float]:
+    "The 95% interval. With a list of scores for each seed, it is for their mean AUC."
+    seeds = len(np.atleast_2d(_floats(score)))
+    mean, margin = _delong(gold, score, [1 / seeds] * seeds)
+    low, high = np.clip([mean - margin, mean + margin], 0, 1)
     return float(low), float(high)
+
+# %% ../../../nbs/lib/evaluation/metrics.ipynb #e595ff41
+def auc_difference(gold: Labels, score: Labels, other: Labels) -> tuple[float, float, float]:
+    "The AUC of `score` less that of `other`, and the ends of its 95% interval."
+    difference, margin = _delong(gold, np.stack([_floats(score), _floats(other)]), [1, -1])
+    return difference, max(difference - margin, -1), min(difference + margin, 1)
 
 # %% ../../../nbs/lib/evaluation/metrics.ipynb #6ee468f9
 NEARLY_ALL = 0.95
@@ -155,12 +169,14 @@ def by_seed(predictions: pd.DataFrame, *columns: str) -> pd.DataFrame:
     return pd.DataFrame({name: _floats(predictions[name]) for name in columns}, index).unstack("seed")
 
 # %% ../../../nbs/lib/evaluation/metrics.ipynb #45ba3292
+def ranking_column(predictions: pd.DataFrame) -> str:
+    has_log_odds = "log_odds" in predictions and predictions["log_odds"][predictions["label"].notna()].notna().all()
+    return "log_odds" if has_log_odds else "probability"
+
+
 def over_seeds(predictions: pd.DataFrame) -> dict[str, float]:
     "One system on one split: each score's mean, `_sd`, `_low` and `_high`, and the failed rows of all seeds."
-    scored = predictions["label"].notna()
-    has_log_odds = "log_odds" in predictions and predictions["log_odds"][scored].notna().all()
-    ranking = "log_odds" if has_log_odds else "probability"
-    table = by_seed(predictions, "label", ranking)
+    table = by_seed(predictions, "label", ranking_column(predictions))
     gold = _floats(table.index.get_level_values("gold"))
     labels, ranked = np.split(table.to_numpy().T, 2)
     seeds = pd.DataFrame([_seed_scores(gold, *own) for own in zip(labels, ranked, strict=True)])
@@ -170,5 +186,5 @@ def over_seeds(predictions: pd.DataFrame) -> dict[str, float]:
     found["auc_low"], found["auc_high"] = auc_interval(gold, ranked)
     bad_labels = uninformative(found) or found["commonest_answer"] >= NEARLY_ALL
     at_chance = bad_labels if np.isnan(found["auc_low"]) else found["auc_low"] <= 0.5
-    totals = {"seeds": len(seeds), "failed": int((~scored).sum())}
+    totals = {"seeds": len(seeds), "failed": int(predictions["label"].isna().sum())}
     return found | totals | {"at_chance": at_chance, "usable": not (at_chance or bad_labels)}

@@ -16,7 +16,7 @@ import pandas as pd
 from ..core.errors import InputError
 from ..core.experiment import SHUFFLED
 from ..core.results import Results, System, read_about
-from .metrics import by_seed, over_seeds
+from .metrics import by_seed, over_seeds, ranking_column
 from .published import dataset_name, published
 
 # %% ../../../nbs/lib/evaluation/saved.ipynb #e180ece9
@@ -78,6 +78,12 @@ class Saved:
         if (key := tuple(score[name] for name in SCORE_KEYS)) not in self._labels:
             self._labels[key] = by_seed(self._predictions[key], "label")["label"]
         return self._labels[key]
+
+    def ranking(self, score: Mapping[str, Any]) -> pd.DataFrame:
+        "The log-odds or probabilities behind one row of `scores`, by item and seed."
+        predictions = self._predictions[tuple(score[name] for name in SCORE_KEYS)]
+        column = ranking_column(predictions)
+        return by_seed(predictions, column)[column]
 
     @cached_property
     def source(self) -> str:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ..core.results import OWN, RIVALS
 from ..evaluation.comparisons import HELD_OUT, TRAINED, Row
-from ..evaluation.metrics import METRICS
+from ..evaluation.metrics import METRICS, auc_difference
 from contextclaim_nb.lib.evaluation.published import (
     SMALL_JUDGE,
     TOLERANCE,
@@ -26,6 +26,7 @@ from contextclaim_nb.lib.evaluation.saved import (
     Saved,
     chance_notes,
     credibility_notes,
+    data_name,
     extract_notes,
     failure_notes,
     is_control,
@@ -195,6 +196,25 @@ def table9(saved: Saved) -> Table:
     return _score_table(saved, scores[scores["split"] != "dev"], by_model, *notes, across=["f1"])
 
 # %% ../../../nbs/lib/reporting/score_tables.ipynb #14c85609
+def _ranking_notes(saved: Saved, scores: pd.DataFrame) -> list[str]:
+    plain = [row for row in scores.to_dict("records") if not row["stage"].endswith(CALIBRATED)]
+    notes = []
+    for rave in (row for row in plain if row["method"] == "RAVE"):
+        same = ("stage", "model", "dataset", "split")
+        rivals = [row for row in plain if row is not rave and all(row[name] == rave[name] for name in same)]
+        if all(row["at_chance"] for row in [rave, *rivals]):
+            continue
+        found = []
+        for rival in rivals:
+            both = pd.concat([saved.ranking(rave), saved.ranking(rival)], axis="columns")
+            figures = auc_difference(both.index.get_level_values("gold"), both.iloc[:, 0], both.iloc[:, -1])
+            if pd.notna(figures[0]):
+                found.append("{} {:+z.3f} ({:+z.3f} to {:+z.3f})".format(rival["method"], *figures))
+        start = f"RAVE's AUC less each other method's (DeLong's paired 95% interval), for {rave['model']}"
+        notes += [f"{start} on {data_name(rave)}: {'; '.join(found)}."] * bool(found)
+    return notes
+
+# %% ../../../nbs/lib/reporting/score_tables.ipynb #717f2624
 VOTES_NOTE = "AFaCTA's votes come with PoliClaim (Ni et al., 2024). They use other prompts than RAVE, and no search."
 
 
@@ -207,7 +227,7 @@ def _judged(saved: Saved, stage: str) -> pd.DataFrame:
 def rave_table2(saved: Saved) -> Table:
     scores, votes = _judged(saved, "rave"), saved.scores("votes")
     scores = scores[scores["paper_model"] != SMALL_JUDGE]
-    notes = [*credibility_notes(saved), *[VOTES_NOTE] * (not votes.empty)]
+    notes = [*_ranking_notes(saved, scores), *credibility_notes(saved), *[VOTES_NOTE] * (not votes.empty)]
     scores = scores if votes.empty else votes if scores.empty else pd.concat([scores, votes])
     return _score_table(saved, scores, saved.published("RAVE", "2"), *notes)
 
@@ -215,7 +235,8 @@ def rave_table2(saved: Saved) -> Table:
 def rave_small_model(saved: Saved) -> Table:
     scores = _judged(saved, "rave")
     scores = scores[scores["paper_model"] == SMALL_JUDGE]
-    return _score_table(saved, scores, saved.published("RAVE", "sec4.2.3"), *credibility_notes(saved))
+    notes = [*_ranking_notes(saved, scores), *credibility_notes(saved)]
+    return _score_table(saved, scores, saved.published("RAVE", "sec4.2.3"), *notes)
 
 
 def rave_dev(saved: Saved) -> Table:
@@ -234,7 +255,7 @@ def rave_table3(saved: Saved) -> Table:
         rave = scores["f1"].where(scores["method"] == "RAVE")
         same_run = [scores[name] for name in ("stage", "model", "dataset", "split")]
         scores["f1_delta_vs_RAVE"] = scores["f1"] - rave.groupby(same_run).transform("first")
-    notes = ["ΔF1 is the row's F1 less RAVE's.", *credibility_notes(saved)]
+    notes = ["ΔF1 is the row's F1 less RAVE's.", *_ranking_notes(saved, scores), *credibility_notes(saved)]
     return _score_table(saved, scores, saved.published("RAVE", "3"), *notes)
 
 # %% ../../../nbs/lib/reporting/score_tables.ipynb #bc466351
