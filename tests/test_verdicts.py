@@ -240,6 +240,7 @@ def test_a_verdict_on_rave_uses_the_calibrated_labels(tmp_path):
     save_systems(results, "rave_calibrated", frames)
     judgement = judged(tmp_path, "RAVE beats")
     assert judgement.verdict == "supported" and len(judgement.measurements) == 3
+    assert findings.on_rave(Saved(tmp_path)).startswith("Against simpler prompts")
 
 
 def test_the_report_gives_the_uncalibrated_effect_beside_the_verdict(tmp_path):
@@ -275,7 +276,9 @@ def test_one_rival_can_contradict_a_finding_about_several_but_not_support_it(
     save_systems(empty_results(tmp_path), "rave", frames)
     judgement = judged(tmp_path, words)
     assert (judgement.verdict, judgement.reason) == (verdict, reason)
-    assert findings.on_rave(Saved(tmp_path)).startswith("Against simpler prompts, RAVE changes the F1 of chat")
+    assert findings.on_rave(Saved(tmp_path)).startswith("Against Text-only, RAVE changes the F1 of chat")
+    left_out = "leaves out Search-K." if judge_of == "Llama-3B" else "leaves out Rand-K and Search-K."
+    assert any(note.endswith(left_out) for note in verdict_tables.verdicts(Saved(tmp_path)).notes)
 
 
 def test_a_cue_is_set_against_its_own_context_or_else_the_baseline(tmp_path):

@@ -77,6 +77,12 @@ class Judgement:
         return [row for each in _pooled(self.measurements) or self.measurements for row in each.comparison.rows]
 
     @property
+    def missing_rivals(self) -> list[str]:
+        "The methods that the finding names and the effect leaves out."
+        compared = {row["paper_variant"] for row in self.rows}
+        return [name for name in self.hypothesis.rivals if name not in compared]
+
+    @property
     def published(self) -> float:
         "The published effect for the same kinds of model."
         return self.hypothesis.published({row["family"] for row in self.rows})
@@ -120,10 +126,10 @@ def judge(saved: Saved, hypothesis: Hypothesis) -> Judgement:
         return Judgement(hypothesis, measurements, INCONCLUSIVE, "demo numbers are no evidence", pooled)
     singles = [each.effect.value for each in used if each.effect]
     verdict, reason = apply_rule(pooled, singles, hypothesis.holds)
-    compared = {row["paper_variant"] for each in comparisons for row in each.rows}
-    if verdict == "supported" and (missing := [name for name in hypothesis.rivals if name not in compared]):
-        verdict, reason = INCONCLUSIVE, f"it is not yet compared with {' or '.join(missing)}"
-    return Judgement(hypothesis, measurements, verdict, reason, pooled, _uncalibrated(comparisons, hypothesis.metric))
+    found = Judgement(hypothesis, measurements, verdict, reason, pooled, _uncalibrated(comparisons, hypothesis.metric))
+    if verdict == "supported" and (missing := " or ".join(found.missing_rivals)):
+        return replace(found, verdict=INCONCLUSIVE, reason=f"it is not yet compared with {missing}")
+    return found
 
 
 def judge_all(saved: Saved) -> list[Judgement]:

@@ -54,7 +54,9 @@ def on_rave(saved: Saved) -> str:
     main, small = judge(saved, RAVE_HELPS), judge(saved, RAVE_HELPS_SMALL)
     for judgement in (main, small):
         if judgement.effect:
-            return f"Against simpler prompts, RAVE changes {_measured(saved, judgement, judgement.effect)}."
+            compared = [name for name in judgement.hypothesis.rivals if name not in judgement.missing_rivals]
+            rivals = listed(compared) if judgement.missing_rivals else "simpler prompts"
+            return f"Against {rivals}, RAVE changes {_measured(saved, judgement, judgement.effect)}."
     reason = main.reason or small.reason or "no judge ran it beside its rivals"
     return f"Whether RAVE helps is untested here, because {reason}."
 
