@@ -567,6 +567,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'contextclaim_nb/lib/core/hardware.py'),
                                                    'contextclaim_nb.lib.core.hardware.token_batches': ( 'lib/core/hardware.html#token_batches',
                                                                                                         'contextclaim_nb/lib/core/hardware.py'),
+                                                   'contextclaim_nb.lib.core.hardware.trim_heap': ( 'lib/core/hardware.html#trim_heap',
+                                                                                                    'contextclaim_nb/lib/core/hardware.py'),
                                                    'contextclaim_nb.lib.core.hardware.tune_process': ( 'lib/core/hardware.html#tune_process',
                                                                                                        'contextclaim_nb/lib/core/hardware.py'),
                                                    'contextclaim_nb.lib.core.hardware.unfinished': ( 'lib/core/hardware.html#unfinished',

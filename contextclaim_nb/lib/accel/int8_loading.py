@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .checked import checked
 from .int8 import BLOCK, Int8Linear, Quantiser
+from ..core.hardware import trim_heap
 
 # %% ../../../nbs/lib/accel/int8_loading.ipynb #184b2a2e
 def shard_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
@@ -49,6 +50,7 @@ def load_in_int8(folder: Path, dtype: torch.dtype) -> Any:
             inner = type(layer) is nn.Linear and layer is not model.get_output_embeddings()
             if whole and inner and layer.in_features % BLOCK == 0:
                 model.set_submodule(place, Int8Linear(quantise, layer))
+                trim_heap()  # or the gaps that the float copies leave would double the peak
     model.tie_weights()
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)

@@ -123,11 +123,16 @@ def device_problems(hardware: Hardware) -> list[str]:
     return []
 
 # %% ../../../nbs/lib/core/hardware.ipynb #ab95e7e2
+def trim_heap() -> None:
+    "Hand back what has been freed. After `tune_process`, glibc keeps it."
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
 def free_memory() -> None:
     "Hand back the memory of models that nothing refers to any more. Call it before loading the next."
     gc.collect()
-    if libc := _glibc():
-        libc.malloc_trim(0)
+    trim_heap()
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
     elif torch.backends.mps.is_available():
