@@ -1,5 +1,6 @@
 """The fast paths give what transformers' own, plainer ones give."""
 
+import weakref
 from copy import copy
 from itertools import count
 from random import Random
@@ -14,7 +15,7 @@ from contextclaim_nb.lib.core import store
 from contextclaim_nb.lib.core.errors import Failure, InputError
 from contextclaim_nb.lib.core.record import write_record
 from contextclaim_nb.lib.models import loading, local_chat
-from contextclaim_nb.lib.models.causal import chat_text, generate
+from contextclaim_nb.lib.models.causal import chat_text, generate, prefill
 from contextclaim_nb.lib.models.chat import Chat
 from contextclaim_nb.ner import entity_schema, tagged_spans
 from contextclaim_nb.summarization import nli_scores
@@ -69,6 +70,16 @@ def test_prompts_read_in_groups_and_ending_early_get_their_own_replies(seed, tmp
             torch.tensor([prompts[at]]), max_new_tokens=10, do_sample=False, eos_token_id=list(stops)
         )
         assert tokens == stock[0, len(prompts[at]) : None if cut else -1].tolist()
+
+
+@pytest.mark.parametrize("shared", [[], [5, 6, 7]])
+def test_one_batch_of_keys_and_values_is_held_at_a_time(shared, tmp_path_factory):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path_factory, "llama3"), dtype="float32")
+    earlier, still_held = [], []
+    model.register_forward_pre_hook(lambda *_: still_held.extend(keys() is not None for keys in earlier))
+    for _, batch, _ in prefill(model, [[*shared, token, 9] for token in range(10, 16)], 2):
+        earlier.append(weakref.ref(batch.cache.layers[0].keys))
+    assert still_held == [False] * 3
 
 
 @pytest.mark.parametrize("int8", ["false", "true"])

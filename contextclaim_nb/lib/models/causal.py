@@ -127,10 +127,12 @@ def prefill(
     for positions in unfinished(batches_by_length([len(prompt) for prompt in prompts], size), done):
         rests = [prompts[position][len(shared) :] for position in positions]
         if shared:
-            yield positions, *continue_from(start, rests, new_tokens)
+            batch, logits = continue_from(start, rests, new_tokens)
         else:
             batch = Batch(model, None, start.mask.expand(len(rests), -1))
-            yield positions, batch, batch.extend(rests)
+            logits = batch.extend(rests)
+        yield positions, batch, logits
+        batch.cache = None  # or the caller would hold it while the next is filled
 
 # %% ../../../nbs/lib/models/causal.ipynb #12ba13f4
 def _exact_logits(option_ids: list[int], head: Any, inputs: tuple[torch.Tensor], logits: torch.Tensor) -> torch.Tensor:

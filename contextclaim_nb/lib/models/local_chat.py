@@ -19,7 +19,7 @@ import torch
 from ..accel.checked import checked
 from ..accel.int8_loading import int8_works, load_in_int8
 from ..core.errors import Failure, InputError
-from ..core.hardware import Hardware, free_memory, nf4
+from ..core.hardware import Hardware, free_memory, nf4, trim_heap
 from ..core.hub import Checkpoint
 from ..core.settings.chat import ChatSettings
 from ..core.store import Json
@@ -194,6 +194,7 @@ class LocalChat:
     def replies(self, requests: list[Json], done: Set[int] = frozenset()) -> Iterator[tuple[int, Json | Failure]]:
         "Answer requests that differ only in their prompts and schemas."
         model, tokenizer, path = _loaded(self.checkpoint, self.hardware, self.settings)
+        trim_heap()  # a kept model would otherwise run on top of whatever a search has freed
         prompts = [prompt_ids(tokenizer, request["prompt"]) for request in requests]
         room = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
         room -= 0 if model.config.is_encoder_decoder else requests[0]["max_tokens"]
