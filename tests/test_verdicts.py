@@ -11,7 +11,7 @@ from contextclaim_nb.lib.evaluation.hypotheses import HYPOTHESES
 from contextclaim_nb.lib.evaluation.label_audit import accuracy_fall, on_the_labelling
 from contextclaim_nb.lib.evaluation.saved import Saved, chance_notes
 from contextclaim_nb.lib.evaluation.verdicts import judge
-from contextclaim_nb.lib.reporting import findings, score_tables, verdict_tables
+from contextclaim_nb.lib.reporting import findings, score_tables, verdict_plots, verdict_tables
 
 ROWS = claims("ct22", ["dev", "dev_test", "test"], 400)
 SUMMARY = "tiny summary"
@@ -278,7 +278,8 @@ def test_one_rival_can_contradict_a_finding_about_several_but_not_support_it(
     assert (judgement.verdict, judgement.reason) == (verdict, reason)
     assert findings.on_rave(Saved(tmp_path)).startswith("Against Text-only, RAVE changes the F1 of chat")
     left_out = "leaves out Search-K." if judge_of == "Llama-3B" else "leaves out Rand-K and Search-K."
-    assert any(note.endswith(left_out) for note in verdict_tables.verdicts(Saved(tmp_path)).notes)
+    for draw in (verdict_tables.verdicts, verdict_plots.forest):
+        assert any(note.endswith(left_out) for note in draw(Saved(tmp_path)).notes)
 
 
 def test_a_cue_is_set_against_its_own_context_or_else_the_baseline(tmp_path):

@@ -34,7 +34,8 @@ MEANING = {"supported": "a real gain", "contradicted": "a real loss", NO_EFFECT:
 
 def _measured(saved: Saved, judgement: Judgement, effect: Effect) -> str:
     "The end of a sentence: the effect, the published one, and what follows."
-    theirs = f", against a published {100 * judgement.published:+.1f}" * saved.beside_papers
+    scope = " over all rivals" * bool(judgement.missing_rivals)
+    theirs = f", against a published {100 * judgement.published:+.1f}{scope}" * saved.beside_papers
     meaning = MEANING.get(judgement.verdict, f"no answer, as {judgement.reason}")
     if judgement.uncalibrated:
         meaning += f" (with thresholds from dev; uncalibrated, {100 * judgement.uncalibrated.value:+z.1f})"

@@ -28,7 +28,7 @@ from ..evaluation.hypotheses import TABLE4
 from ..evaluation.saved import LeftOut, NotRun, Saved, extract_notes
 from ..evaluation.verdicts import Judgement, judge_all
 from .canvas import BLUE, FLOOR, GREEN, INK, PUBLISHED, WIDTH, Plot, canvas, legend_above
-from .verdict_tables import INTERVALS, against_baseline
+from .verdict_tables import INTERVALS, against_baseline, rival_notes
 
 # %% ../../../nbs/lib/reporting/verdict_plots.ipynb #116b99cd
 def _draw_effect(axes: Axes, place: float, effect: Effect, label: str, **changes: str) -> None:
@@ -94,7 +94,7 @@ def forest(saved: Saved) -> Plot:
     notes = ["A finding is supported if its whole interval lies in the shaded band."]
     if any(each.uncalibrated for each in judgements):
         notes.append("The verdicts use thresholds chosen on dev; a cross is the effect with the judge's own Yes or No.")
-    return Plot(figure, notes)
+    return Plot(figure, notes + rival_notes(judgements))
 
 # %% ../../../nbs/lib/reporting/verdict_plots.ipynb #8009b5eb
 def _row_label(row: Row) -> str:

@@ -87,7 +87,7 @@ def _calibration_notes(judgements: Iterable[Judgement]) -> list[str]:
     ]
 
 
-def _rival_notes(judgements: Iterable[Judgement]) -> list[str]:
+def rival_notes(judgements: Iterable[Judgement]) -> list[str]:
     return [
         f"The measured effect for “{each.hypothesis.text}” leaves out {' and '.join(each.missing_rivals)}."
         for each in judgements
@@ -124,7 +124,7 @@ def verdicts(saved: Saved) -> Table:
     models = "; ".join(sorted({name for each in judgements for name in stand_ins_of(each)}))
     notes = [
         "Effects are in points: the mean of a finding's comparisons, weighted by their rows.",
-        *_rival_notes(judgements),
+        *rival_notes(judgements),
         *_calibration_notes(judgements),
         RULE,
         POWER,
