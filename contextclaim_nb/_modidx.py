@@ -1263,6 +1263,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'contextclaim_nb/lib/evaluation/scoring.py'),
                                                         'contextclaim_nb.lib.evaluation.scoring._json_ready': ( 'lib/evaluation/scoring.html#_json_ready',
                                                                                                                 'contextclaim_nb/lib/evaluation/scoring.py'),
+                                                        'contextclaim_nb.lib.evaluation.scoring._paired_auc': ( 'lib/evaluation/scoring.html#_paired_auc',
+                                                                                                                'contextclaim_nb/lib/evaluation/scoring.py'),
                                                         'contextclaim_nb.lib.evaluation.scoring._part_for': ( 'lib/evaluation/scoring.html#_part_for',
                                                                                                               'contextclaim_nb/lib/evaluation/scoring.py'),
                                                         'contextclaim_nb.lib.evaluation.scoring._same_file': ( 'lib/evaluation/scoring.html#_same_file',

@@ -210,6 +210,20 @@ def test_auc_is_compared_on_the_rows_that_both_files_ranked(command, write, tmp_
     assert table["Δ AUC"].dropna().to_dict() == {3: 1 - 3 / 4} and table.columns[-1] == "p"
 
 
+def test_two_files_alone_have_the_tables_difference_in_auc(command, write):
+    header = "id,label,probability\n"
+    write(header + "000,1,0.9\n001,1,0.8\n002,1,0.7\n003,0,0.2\n004,0,0.1\n", "right.csv")
+    write(header + "000,0,0.1\n001,1,0.9\n002,1,0.8\n003,0,0.3\n004,0,0.2\n", "one_wrong.csv")
+    write(header + "000,1,0.9\n001,1,0.8\n002,1,0.7\n003,0,0.2\n004,,\n", "one_negative.csv")
+    paired = json.loads(command("right.csv", "--against", "one_wrong.csv", "--json").out)["against"]["auc"]
+    assert paired["difference"] == pytest.approx(1 / 3)
+    assert paired["interval"] == pytest.approx([1 / 3 - 1.96 / 3, 1 / 3 + 1.96 / 3])
+    assert "+0.3333" in command("right.csv", "--against", "one_wrong.csv").out.partition("Against")[2].split("AUC")[1]
+    for other in (write(CLEAN), "one_negative.csv"):
+        assert json.loads(command("right.csv", "--against", other, "--json").out)["against"]["auc"] is None
+        assert "AUC" not in command("right.csv", "--against", other).out.partition("Against")[2]
+
+
 def test_names_stay_text_in_each_format(command, write):
     write(columns(old="11010", new="11100"))
     both = ["mine.csv", "mine.csv", "--column", "old", "--column", "new", "--name", "=a|b", "--name", "50% & x_y"]

@@ -15,7 +15,16 @@ import pandas as pd
 from tabulate import tabulate
 
 from ..core.errors import InputError
-from .metrics import METRICS, always_yes, auc, compare, confusion, interval, scores
+from contextclaim_nb.lib.evaluation.metrics import (
+    METRICS,
+    always_yes,
+    auc,
+    auc_difference,
+    compare,
+    confusion,
+    interval,
+    scores,
+)
 from ..io.labels import GOLD_COLUMNS, LabelFile, read_labels, read_predictions, which_column
 from ..io.user_tables import some
 
@@ -159,6 +168,14 @@ def _json_ready(value: Any) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
+def _paired_auc(file: LabelFile, against: LabelFile) -> dict[str, Any] | None:
+    if (ours := ranks(file)) is None or (theirs := ranks(against)) is None:
+        return None
+    both = pd.concat([file.rows["gold"], ours, theirs], axis="columns")
+    difference, low, high = auc_difference(*both.to_numpy(float).T)
+    return None if math.isnan(difference) else {"difference": difference, "interval": (low, high)}
+
+# %% ../../../nbs/lib/evaluation/scoring.ipynb #7e0b77b8
 def score_matched(file: LabelFile, gold: str, against: LabelFile | None = None) -> dict[str, Any]:
     "Scores with 95% intervals, ready for JSON; with `against`, also a paired comparison."
     rows, order = file.rows, ranks(file)
@@ -176,7 +193,8 @@ def score_matched(file: LabelFile, gold: str, against: LabelFile | None = None) 
     if against is not None:
         if not (against.rows["label"].notna() & rows["label"].notna()).any():
             raise InputError(f"{file.name} and {against.name} have no labelled row in common.")
-        result["against"] = {"predictions": against.name, **compare(rows["gold"], rows["label"], against.rows["label"])}
+        paired = compare(rows["gold"], rows["label"], against.rows["label"])
+        result["against"] = {"predictions": against.name, **paired, "auc": _paired_auc(file, against)}
     return dict(_json_ready(result))
 
 
@@ -185,7 +203,7 @@ def score_file(predictions: Path, gold: str, against: Path | None, load_split: L
     file, *other = matched([predictions, *filter(None, [against])], answers)
     return score_matched(file, answers.name, *other)
 
-# %% ../../../nbs/lib/evaluation/scoring.ipynb #7e0b77b8
+# %% ../../../nbs/lib/evaluation/scoring.ipynb #6920baf6
 NAMES = {"accuracy": "Accuracy", "precision": "Precision", "recall": "Recall", "f1": "F1"}
 
 
@@ -196,10 +214,10 @@ def _grid(rows: list[list[str]], *headers: str) -> str:
 
 
 def _describe_comparison(paired: dict[str, Any]) -> list[str]:
-    rows = [
-        [name, f"{paired['difference'][metric]:+.4f}", "{:+.3f} to {:+.3f}".format(*paired["intervals"][metric])]
-        for metric, name in NAMES.items()
-    ]
+    figures = [(name, paired["difference"][metric], paired["intervals"][metric]) for metric, name in NAMES.items()]
+    if ranking := paired.get("auc"):
+        figures.append(("AUC", ranking["difference"], ranking["interval"]))
+    rows = [[name, f"{difference:+.4f}", f"{low:+.3f} to {high:+.3f}"] for name, difference, (low, high) in figures]
     return [
         f"Against {paired['predictions']}, on the {paired['n']:,} rows that both labelled",
         _grid(rows, "Difference", "95% interval"),

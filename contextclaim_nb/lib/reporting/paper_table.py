@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 from ..core.errors import InputError
 from ..core.results import System, read_about
-from ..evaluation.metrics import auc_difference, auc_interval, confusion
+from ..evaluation.metrics import auc_interval, confusion
 from ..evaluation.scoring import NAMES, majority, ranks, score_matched
 from ..io.labels import LabelFile
 from .formats import Table, latex_text, markdown_text, to_csv
@@ -53,9 +53,8 @@ def _row(file: LabelFile, reference: LabelFile, metrics: Sequence[str]) -> dict[
     if paired := result.get("against"):
         metric = next((metric for metric in metrics if metric in NAMES), "accuracy")
         figures[f"Δ {TITLES[metric]}"] = (paired["difference"][metric], *paired["intervals"][metric])
-        if "auc" in metrics and (ours := ranks(file)) is not None and (theirs := ranks(reference)) is not None:
-            both = pd.concat([file.rows["gold"], ours, theirs], axis="columns")
-            figures["Δ AUC"] = auc_difference(*both.to_numpy(float).T)
+        if "auc" in metrics and paired["auc"]:
+            figures["Δ AUC"] = (paired["auc"]["difference"], *paired["auc"]["interval"])
     for title, (value, low, high) in figures.items():
         row |= {title: value, f"{title} low": low, f"{title} high": high}
     return row | ({"p": paired["mcnemar_p"]} if paired else {})
