@@ -137,12 +137,20 @@ def test_a_report_on_other_data_has_no_published_number(run, tmp_path):
     assert len(texts) == 8 and not re.search("published|CT22|PoliClaim|detector", " ".join(texts), re.IGNORECASE)
 
 
-@pytest.mark.parametrize(("family", "said"), [("decoder", "decoder rows"), ("encoder", "some encoder rows")])
-def test_rows_from_another_profile_are_named(tmp_path, family, said):
+@pytest.mark.parametrize(
+    ("families", "said"),
+    [
+        (["decoder"], "decoder rows"),
+        (["encoder"], "some encoder rows"),
+        (["encoder", "decoder", "rave"], "some RAVE, decoder and encoder rows"),
+    ],
+)
+def test_rows_from_another_profile_are_named(tmp_path, families, said):
     rows = answered(claims("ct22", ["test"], 2), [1, 0])
     with empty_results(tmp_path).stage("encoders") as save:
         save(System("encoder", "first", "Baseline"), 42, rows, {"profile": "invented"})
-        save(System(family, "second", "Baseline"), 42, rows, {"profile": "other"})
+        for family in families:
+            save(System(family, f"second {family}", "Baseline"), 42, rows, {"profile": "other"})
     assert Saved(tmp_path).source == f"Measured with the profile invented; {said} with other."
 
 

@@ -5,7 +5,7 @@ __all__ = []
 
 # %% ../../../nbs/lib/evaluation/saved.ipynb #ddd175d6
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
@@ -35,6 +35,11 @@ class LeftOut(Exception):
     "A figure would show nothing but noise. The message says why."
 
 # %% ../../../nbs/lib/evaluation/saved.ipynb #31a7d3f7
+def listed(words: Iterable[str]) -> str:
+    *first, last = dict.fromkeys(words)
+    return f"{', '.join(first)} and {last}" if first else last
+
+# %% ../../../nbs/lib/evaluation/saved.ipynb #e62cf02e
 class Saved:
     def __init__(self, folder: Path) -> None:
         if not (folder / "run.json").is_file():
@@ -96,7 +101,7 @@ class Saved:
             family = about["system"]["family"].replace("rave", "RAVE")
             made.setdefault(about["provenance"].get("profile", own), set()).add(family)
         exceptions = [
-            f"; {'some ' * bool(families & made[own])}{' and '.join(sorted(families))} rows with {name}"
+            f"; {'some ' * bool(families & made[own])}{listed(sorted(families))} rows with {name}"
             for name, families in made.items()
             if name != own
         ]

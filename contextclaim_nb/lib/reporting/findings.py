@@ -5,7 +5,7 @@ __all__ = []
 
 # %% ../../../nbs/lib/reporting/findings.ipynb #de73df82
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import pandas as pd
 
@@ -14,17 +14,12 @@ from ..evaluation.effects import Effect
 from ..evaluation.hypotheses import CONTEXT_HELPS, RAVE_HELPS, RAVE_HELPS_SMALL
 from ..evaluation.label_audit import accuracy_fall, on_the_labelling
 from ..evaluation.published import dataset_name, stand_ins
-from ..evaluation.saved import NotRun, Saved, failure_notes, fault, is_control
+from ..evaluation.saved import NotRun, Saved, failure_notes, fault, is_control, listed
 from ..evaluation.verdicts import NO_EFFECT, Judgement, judge, judge_all
 from .audit_tables import rave_against_each
 from .leaderboard import standings
 
 # %% ../../../nbs/lib/reporting/findings.ipynb #48aa129d
-def listed(words: Iterable[str]) -> str:
-    *first, last = dict.fromkeys(words)
-    return f"{', '.join(first)} and {last}" if first else last
-
-
 def _points(effect: Effect) -> str:
     return f"{100 * effect.value:+z.1f} points (95% interval {100 * effect.low:+z.1f} to {100 * effect.high:+z.1f})"
 
