@@ -36,6 +36,7 @@ from contextclaim_nb.lib.evaluation.saved import (
     credibility_notes,
     entity_notes,
     extract_notes,
+    listed,
 )
 from ..evaluation.verdicts import RULE, Judgement, judge_all
 from .formats import Table
@@ -89,7 +90,7 @@ def _calibration_notes(judgements: Iterable[Judgement]) -> list[str]:
 
 def rival_notes(judgements: Iterable[Judgement]) -> list[str]:
     return [
-        f"The measured effect for “{each.hypothesis.text}” leaves out {' and '.join(each.missing_rivals)}."
+        f"The measured effect for “{each.hypothesis.text}” leaves out {listed(each.missing_rivals)}."
         for each in judgements
         if each.effect and each.missing_rivals
     ]
