@@ -16,7 +16,7 @@ import pandas as pd
 
 from .effects import Effect, Term, effect
 from .published import published, published_floor
-from .saved import CALIBRATED, Saved, data_name, fault, shown_name
+from .saved import CALIBRATED, Saved, data_name, fault, listed, shown_name
 
 # %% ../../../nbs/lib/evaluation/comparisons.ipynb #695df85d
 Row = dict[str, Any]  # one system's scores on one split
@@ -39,7 +39,7 @@ class Comparison:
 
     @property
     def data(self) -> str:
-        return " and ".join(dict.fromkeys(map(data_name, self.rows)))
+        return listed(map(data_name, self.rows))
 
     @property
     def size(self) -> float:

@@ -36,7 +36,7 @@ class LeftOut(Exception):
 
 # %% ../../../nbs/lib/evaluation/saved.ipynb #31a7d3f7
 def listed(words: Iterable[str]) -> str:
-    *first, last = dict.fromkeys(words)
+    *first, last = dict.fromkeys(words) or [""]
     return f"{', '.join(first)} and {last}" if first else last
 
 # %% ../../../nbs/lib/evaluation/saved.ipynb #e62cf02e
@@ -169,7 +169,7 @@ def credibility_notes(saved: Saved) -> list[str]:
     "A sentence for each source of snippets."
     changes, constant, said = saved.results.stats("credibility_changes"), constant_credibility(saved), {}
     for source in dict.fromkeys(source for _, source in constant):
-        names = " and ".join(dataset_name(dataset) for dataset, its_source in constant if its_source == source)
+        names = listed(dataset_name(dataset) for dataset, its_source in constant if its_source == source)
         said[source] = f"On {names} every snippet has the same credibility, so it cannot change which are chosen"
     for source, rows in [] if changes is None else changes.groupby("source"):
         counts = [

@@ -30,6 +30,7 @@ from contextclaim_nb.lib.evaluation.saved import (
     extract_notes,
     failure_notes,
     is_control,
+    listed,
     majority_name,
     shown_name,
     snippet_notes,
@@ -41,7 +42,7 @@ SPLIT_ORDER = {"test": 0, "dev_test": 1, "dev": 2}
 
 
 def _heading(dataset: str, split: str, ours: list[Row], papers: list[Row]) -> str:
-    ran_on = " and ".join(sorted({dataset_name(row["dataset"]) for row in ours})) or dataset
+    ran_on = listed(sorted(dataset_name(row["dataset"]) for row in ours)) or dataset
     beside = f", beside the published {dataset} {split}" if papers and ran_on != dataset else ""
     return f"{ran_on} {'cross-validation' if split == 'all' else split}{beside}"
 
@@ -167,7 +168,7 @@ def _score_table(
 
 # %% ../../../nbs/lib/reporting/score_tables.ipynb #d5b604f0
 def _data_notes(scores: pd.DataFrame) -> list[str]:
-    names = " and ".join(map(dataset_name, scores["dataset"].unique()))
+    names = listed(map(dataset_name, scores["dataset"].unique()))
     return [f"This run's rows are on {names}. The CSV adds the controls, intervals, AUC and Yes rates."] * bool(names)
 
 
