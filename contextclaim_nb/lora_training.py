@@ -21,6 +21,7 @@ from numpy.typing import ArrayLike
 from .data import cleaned_texts
 from .encoder_training import with_rows
 from .lib.accel.answer_loss import speed_up_loss
+from .lib.accel.cpu_linear import use_contiguous_input
 from .lib.core.errors import InputError
 from .lib.core.experiment import Experiment
 from .lib.core.hardware import Hardware, choose_hardware
@@ -105,10 +106,6 @@ def fit_prompt(tokenizer: Any, template: str, texts: dict[str, str], max_tokens:
     return tokens()
 
 # %% ../nbs/06_lora_training.ipynb #c3b31219
-def _contiguous(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-    return inputs[0].contiguous()
-
-
 def load_base(base: Checkpoint, hardware: Hardware, training: DecoderTraining) -> tuple[Any, Any]:
     "The frozen model and its tokenizer."
     import_bitsandbytes()
@@ -116,8 +113,8 @@ def load_base(base: Checkpoint, hardware: Hardware, training: DecoderTraining) -
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):  # it would repack the weights, rounded, before scoring
             layer.support_avx512bf16_for_cpu = False
-    if hardware.accel:  # given a slice of the hidden states, torch would copy the output layer for each row
-        model.get_output_embeddings().register_forward_pre_hook(_contiguous)
+    if hardware.accel:
+        use_contiguous_input(model.get_output_embeddings())
     return model, tokenizer
 
 # %% ../nbs/06_lora_training.ipynb #7933bc52

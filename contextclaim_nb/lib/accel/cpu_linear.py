@@ -34,3 +34,11 @@ def pack_linears(network: nn.Module) -> None:
     fast = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported(), torch.float32: torch.cpu._is_avx512_supported()}
     if weight.is_cpu and fast.get(weight.dtype):
         replace_linears(network, PackedLinear)
+
+# %% ../../../nbs/lib/accel/cpu_linear.ipynb #16e8eb5e
+def _contiguous(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].clone(memory_format=torch.contiguous_format)  # contiguous() keeps a single row's strides
+
+
+def use_contiguous_input(layer: nn.Module) -> None:
+    layer.register_forward_pre_hook(_contiguous)

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from ..accel.checked import checked
+from ..accel.cpu_linear import use_contiguous_input
 from ..accel.int8_loading import int8_works, load_in_int8
 from ..core.errors import Failure, InputError
 from ..core.hardware import Hardware, free_memory, nf4, trim_heap
@@ -132,6 +133,7 @@ def _load_int8(checkpoint: Checkpoint, hardware: Hardware) -> tuple[Any, Any] | 
     if model is None or not checked("8-bit models", lambda: 1, lambda: first_logits(model).isfinite().all()):
         return None
     free_memory()
+    use_contiguous_input(model.get_output_embeddings())
     try_cpu_attention(model)
     return model, AutoTokenizer.from_pretrained(checkpoint.path, revision=checkpoint.revision)
 
