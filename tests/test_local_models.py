@@ -13,10 +13,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, pipeline
 from contextclaim_nb.data import load_claims
 from contextclaim_nb.lib.core import store
 from contextclaim_nb.lib.core.errors import Failure, InputError
+from contextclaim_nb.lib.core.hardware import Hardware
+from contextclaim_nb.lib.core.hub import Checkpoint
 from contextclaim_nb.lib.core.record import write_record
+from contextclaim_nb.lib.core.settings.chat import ChatSettings
+from contextclaim_nb.lib.core.settings.training import DecoderTraining
 from contextclaim_nb.lib.models import loading, local_chat
 from contextclaim_nb.lib.models.causal import chat_text, generate, prefill
 from contextclaim_nb.lib.models.chat import Chat
+from contextclaim_nb.lora_training import load_base
 from contextclaim_nb.ner import entity_schema, tagged_spans
 from contextclaim_nb.summarization import nli_scores
 
@@ -114,6 +119,22 @@ def tiny_chat(tmp_path, kind, **sizes):
     AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes)).save_pretrained(tmp_path / kind)
     tokenizer.save_pretrained(tmp_path / kind)
     return tmp_path / kind
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("use", ["chat", "lora"])
+def test_a_frozen_output_layer_is_not_repeated_for_each_row(tmp_path, use, rows):
+    checkpoint = Checkpoint(str(tiny_chat(tmp_path, "granite", hidden_size=64)), "")
+    hardware = Hardware("cpu", torch.float32, int8=True)
+    if use == "chat":
+        model, _ = local_chat.load_chat_model(checkpoint, hardware, ChatSettings(model=checkpoint.path, int8=True))
+    else:
+        model, _ = load_base(checkpoint, hardware, DecoderTraining(quantize=False))
+    with torch.inference_mode(), torch.profiler.profile(record_shapes=True) as seen:
+        model.requires_grad_(False)(torch.ones(rows, 5, dtype=torch.long), logits_to_keep=1)
+    products = [event for event in seen.events() if event.name in ("aten::mm", "aten::bmm")]
+    # In bf16, bmm would copy the weights once for each row.
+    assert [event.name for event in products if event.input_shapes[1][-1] == model.config.vocab_size] == ["aten::mm"]
 
 
 def three_tasks(experiment, model):
