@@ -7,6 +7,7 @@ import sys
 from html.parser import HTMLParser
 
 import matplotlib
+import pandas as pd
 import pytest
 from synthetic_results import answered, claims, empty_results, full_results, save_systems
 
@@ -92,6 +93,15 @@ def test_the_k_sweep_is_drawn_in_the_order_of_k_with_precision_and_recall(tmp_pa
         "F1, majority baseline": [[3, 0.75], [10, 0.75]],
         "F1, published for CT22": [[3, 0.857], [10, 0.854]],
     }
+
+
+def test_a_sweep_speaks_of_the_credibility_of_its_own_snippets_alone(tmp_path):
+    results, rows = empty_results(tmp_path), claims("ct22", ["test"], 10)
+    save_systems(results, "rave_k", {System("rave", "tiny", "K=3", "web"): answered(rows, rows["gold"])})
+    changes = {"dataset": "ct22", "source": ["web", "another index"], "changed": [7, 0], "n": 10, "k": 3}
+    results.save_stats("credibility_changes", pd.DataFrame(changes))
+    notes = [note for note in score_plots.rave_figure1(Saved(tmp_path)).notes if "credibility" in note.lower()]
+    assert notes == ["Credibility changes the top 3 for 7 of 10 texts of CT22."]
 
 
 def test_a_figure_of_a_model_at_chance_is_left_out_until_it_is_calibrated(tmp_path):

@@ -165,8 +165,8 @@ def constant_credibility(saved: Saved) -> list[tuple[str, str]]:
     return [pair for pair, same in constant.items() if same]
 
 
-def credibility_notes(saved: Saved) -> list[str]:
-    "A sentence for each source of snippets."
+def credibility_notes(saved: Saved, sources: Iterable[str] | None = None) -> list[str]:
+    "A sentence for each of the `sources` of snippets, or for all of them."
     changes, constant, said = saved.results.stats("credibility_changes"), constant_credibility(saved), {}
     for source in dict.fromkeys(source for _, source in constant):
         names = listed(dataset_name(dataset) for dataset, its_source in constant if its_source == source)
@@ -177,6 +177,7 @@ def credibility_notes(saved: Saved) -> list[str]:
             for row in rows.itertuples()
         ]
         said[source] = f"Credibility changes {', and '.join(counts)}"
+    said = said if sources is None else {source: said[source] for source in sources if source in said}
     return [f"{words} (searching: {source})." if len(said) > 1 else f"{words}." for source, words in said.items()]
 
 
