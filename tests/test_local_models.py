@@ -1,5 +1,6 @@
 """The fast paths give what transformers' own, plainer ones give."""
 
+import json
 import weakref
 from copy import copy
 from itertools import count
@@ -181,6 +182,16 @@ def test_an_encoder_decoder_writes_and_chooses(open_experiment):
     ]
     with pytest.raises(InputError, match="cannot write JSON"):
         chat.fill(["Name a city."], [entity_schema(1)], 9, "test")
+
+
+@pytest.mark.parametrize("entities", [[], [{"name": "Rents", "type": "CLAIM_OBJECT"}]], ids=["none", "one"])
+def test_the_schema_lets_a_model_write_its_usual_tokens(entities):
+    # Small models name an entity in every text. That must be their choice, and not the guide's.
+    tokenizer = tokenizer_for("llama3")
+    guide = local_chat.schema_guides(tokenizer, len(tokenizer), [entity_schema(3, ["Rents", "Cases"])])(0)
+    wanted = tokenizer.encode(json.dumps({"entities": entities}), add_special_tokens=False)
+    logits = torch.nn.functional.one_hot(torch.tensor(wanted), len(tokenizer)).float()
+    assert [guide.best(row) for row in logits] == wanted and guide.finished()
 
 
 def test_no_prompt_depends_on_the_clock():
