@@ -111,7 +111,8 @@ def test_a_figure_of_a_model_at_chance_is_left_out_until_it_is_calibrated(tmp_pa
     assert not output.ran and "Left out, because tiny is at chance" in (tmp_path / "rave_figure1.txt").read_text()
     save_systems(results, "rave_k_calibrated", {system: answered(rows, rows["gold"])})
     plot = score_plots.rave_figure1(Saved(tmp_path))
-    assert plot.figure.axes[0].lines[0].get_xydata().tolist() == [[3, 1]] and "Calibrated" in " ".join(plot.notes)
+    assert plot.figure.axes[0].lines[0].get_xydata().tolist() == [[3, 1]]
+    assert any(note.startswith("Labels come from a threshold") for note in plot.notes)
 
 
 def test_errors_are_counted_by_the_seeds_that_made_them(tmp_path):

@@ -183,10 +183,13 @@ def credibility_notes(saved: Saved, sources: Iterable[str] | None = None) -> lis
 
 def snippet_notes(scores: pd.DataFrame) -> list[str]:
     sources = "; ".join(sorted(set(scores["context"][scores["family"] == "rave"]) - {""}))
-    calibrated = any(stage.endswith(CALIBRATED) for stage in scores["stage"])
-    return [f"Snippets come from: {sources}."] * bool(sources) + [
-        "Calibrated labels come from a threshold chosen on dev; the others are the judge's own Yes or No."
-    ] * calibrated
+    calibrated = [stage.endswith(CALIBRATED) for stage in scores["stage"]]
+    labels = (
+        "Labels come from a threshold chosen on dev, and not from the judge's own Yes or No."
+        if all(calibrated)
+        else "Calibrated labels come from a threshold chosen on dev; the others are the judge's own Yes or No."
+    )
+    return [f"Snippets come from: {sources}."] * bool(sources) + [labels] * any(calibrated)
 
 
 def entity_notes(saved: Saved) -> list[str]:
