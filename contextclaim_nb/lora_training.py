@@ -109,10 +109,7 @@ def fit_prompt(tokenizer: Any, template: str, texts: dict[str, str], max_tokens:
 def load_base(base: Checkpoint, hardware: Hardware, training: DecoderTraining) -> tuple[Any, Any]:
     "The frozen model and its tokenizer."
     import_bitsandbytes()
-    model, tokenizer = load_causal_lm(base, hardware, training.quantize)
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):  # it would repack the weights, rounded, before scoring
-            layer.support_avx512bf16_for_cpu = False
+    model, tokenizer = load_causal_lm(base, hardware, training.quantize, repack=False)
     if hardware.accel:
         use_contiguous_input(model.get_output_embeddings())
     return model, tokenizer

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from contextclaim_nb.lib.core.errors import InputError
 from contextclaim_nb.lib.core.files import read_json
 from contextclaim_nb.lib.core.hardware import Hardware
+from contextclaim_nb.lib.core.offline import import_bitsandbytes
 from contextclaim_nb.lib.training.trainer import run_trainer
 from contextclaim_nb.lora_training import (
     DecoderClassifier,
@@ -75,6 +76,19 @@ def trainer_for(experiment, hardware, rows, folder):
     model = add_lora(model, entry.training)
     decoder = DecoderClassifier(model, tokenizer, "Baseline", "Well: {{ claim }}?", entry.training, hardware)
     return decoder, decoder_trainer(decoder, rows, 0, folder)
+
+
+def test_gradients_pass_through_4_bit_weights_as_they_do_without_our_speed_ups(llama, monkeypatch):
+    experiment = llama()
+    entry, tokens, gradients = experiment.profile.decoders["llama3"], torch.tensor([[5, 6, 7, 8]]), []
+    import_bitsandbytes()
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # such a CPU would repack them
+    for accel in (False, True):
+        model, _ = load_base(experiment.checkpoint(entry.model), replace(CPU, accel=accel), entry.training)
+        embedded = model.get_input_embeddings()(tokens).detach().requires_grad_()
+        model(inputs_embeds=embedded, labels=tokens).loss.backward()
+        gradients.append(embedded.grad)
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize(

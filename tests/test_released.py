@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from released import stored_run
 
 from contextclaim_nb.detector import Detector
@@ -37,6 +38,12 @@ def expected(unpacked, tmp_path, monkeypatch):
     "What the release gave. The test runs in a copy of its folder."
     monkeypatch.chdir(shutil.copytree(unpacked, tmp_path / "released"))
     return json.loads(Path("expected.json").read_bytes())
+
+
+@pytest.fixture
+def without_bf16(monkeypatch):
+    "A loaded model takes the processor's best precision, and the release's probabilities were computed in fp32."
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
 
 
 @pytest.fixture
@@ -100,7 +107,7 @@ def test_the_index_gives_the_same_hits(expected):
     assert stored_run.index_hits() == expected["hits"] and len(expected["hits"]["FDA"]) == 3
 
 
-def test_trained_models_give_the_same_probabilities(expected):
+def test_trained_models_give_the_same_probabilities(expected, without_bf16):
     assert len(expected["models"]) == 5
     for name, probabilities in expected["models"].items():
         assert max(probabilities) - min(probabilities) > 1e-3  # so that the texts matter
@@ -150,7 +157,7 @@ def test_the_recipe_for_one_stage(expected):
     assert add_context(study=Study.open("demo"), rows=posts, name="summary").equals(rows)
 
 
-def test_the_recipe_for_a_trained_encoder(expected):
+def test_the_recipe_for_a_trained_encoder(expected, without_bf16):
     from contextclaim_nb.encoder_training import load_encoder
 
     for name in (name for name in expected["models"] if name.startswith("encoder")):

@@ -35,10 +35,17 @@ def try_cpu_attention(model: Any) -> None:
         model.set_attn_implementation(stock)
 
 
-def load_causal_lm(checkpoint: Checkpoint, hardware: Hardware, quantize: bool) -> tuple[Any, Any]:
-    "A model and its tokenizer."
+def load_causal_lm(checkpoint: Checkpoint, hardware: Hardware, quantize: bool, repack: bool = True) -> tuple[Any, Any]:
+    """A model and its tokenizer.
+
+    On a CPU with bf16, bitsandbytes repacks 4-bit weights in the first forward pass. That rounds them, and no gradient
+    flows through them afterwards, so a model that will be trained needs `repack=False`.
+    """
     options = {"quantization_config": nf4(hardware)} if quantize else {}
     model, tokenizer = load_pretrained("AutoModelForCausalLM", checkpoint, hardware, **options)
+    for layer in model.modules():
+        if not repack and hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     if hardware.device == "cpu" and hardware.accel:
         try_cpu_attention(model)
     return model, tokenizer
