@@ -17,7 +17,7 @@ from contextclaim_nb.lib.core.experiment import Experiment
 from contextclaim_nb.lib.core.files import shipped
 from contextclaim_nb.lib.core.results import Results, System
 from contextclaim_nb.lib.evaluation.saved import Saved
-from contextclaim_nb.lib.reporting import diagrams, figures, findings, score_plots
+from contextclaim_nb.lib.reporting import diagrams, figures, findings, score_plots, score_tables
 from contextclaim_nb.report import write_report
 
 MODEL = "<script>$x^$&"
@@ -95,12 +95,16 @@ def test_the_k_sweep_is_drawn_in_the_order_of_k_with_precision_and_recall(tmp_pa
     }
 
 
-def test_a_sweep_speaks_of_the_credibility_of_its_own_snippets_alone(tmp_path):
+@pytest.mark.parametrize(
+    ("stage", "method", "draw"),
+    [("rave_k", "K=3", score_plots.rave_figure1), ("rave_signals", "RAVE", score_tables.rave_table3)],
+)
+def test_scores_come_with_the_credibility_of_their_own_snippets_alone(tmp_path, stage, method, draw):
     results, rows = empty_results(tmp_path), claims("ct22", ["test"], 10)
-    save_systems(results, "rave_k", {System("rave", "tiny", "K=3", "web"): answered(rows, rows["gold"])})
-    changes = {"dataset": "ct22", "source": ["web", "another index"], "changed": [7, 0], "n": 10, "k": 3}
-    results.save_stats("credibility_changes", pd.DataFrame(changes))
-    notes = [note for note in score_plots.rave_figure1(Saved(tmp_path)).notes if "credibility" in note.lower()]
+    save_systems(results, stage, {System("rave", "tiny", method, "web"): answered(rows, rows["gold"])})
+    searches = {"dataset": ["ct22", "ct22", "policlaim"], "source": ["web", "another index", "web"]}
+    results.save_stats("credibility_changes", pd.DataFrame(searches | {"changed": [7, 0, 4], "n": 10, "k": 3}))
+    notes = [note for note in draw(Saved(tmp_path)).notes if "credibility" in note.lower()]
     assert notes == ["Credibility changes the top 3 for 7 of 10 texts of CT22."]
 
 

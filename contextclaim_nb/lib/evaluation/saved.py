@@ -165,19 +165,21 @@ def constant_credibility(saved: Saved) -> list[tuple[str, str]]:
     return [pair for pair, same in constant.items() if same]
 
 
-def credibility_notes(saved: Saved, sources: Iterable[str] | None = None) -> list[str]:
-    "A sentence for each of the `sources` of snippets, or for all of them."
-    changes, constant, said = saved.results.stats("credibility_changes"), constant_credibility(saved), {}
+def credibility_notes(saved: Saved, scores: pd.DataFrame | None = None) -> list[str]:
+    "A sentence for each source of snippets. Given `scores`, it speaks of their datasets and sources alone."
+
+    def shown(dataset: str, source: str) -> bool:
+        return scores is None or bool(((scores["dataset"] == dataset) & (scores["context"] == source)).any())
+
+    changes, said = saved.results.stats("credibility_changes"), {}
+    constant = [pair for pair in constant_credibility(saved) if shown(*pair)]
     for source in dict.fromkeys(source for _, source in constant):
         names = listed(dataset_name(dataset) for dataset, its_source in constant if its_source == source)
         said[source] = f"On {names} every snippet has the same credibility, so it cannot change which are chosen"
-    for source, rows in [] if changes is None else changes.groupby("source"):
-        counts = [
-            f"the top {row.k} for {row.changed:,} of {row.n:,} texts of {dataset_name(row.dataset)}"
-            for row in rows.itertuples()
-        ]
-        said[source] = f"Credibility changes {', and '.join(counts)}"
-    said = said if sources is None else {source: said[source] for source in sources if source in said}
+    for (source, k), rows in [] if changes is None else changes.groupby(["source", "k"]):
+        kept = [row for row in rows.itertuples() if shown(row.dataset, source)]
+        if counts := [f"{row.changed:,} of {row.n:,} texts of {dataset_name(row.dataset)}" for row in kept]:
+            said[source] = f"Credibility changes the top {k} for {listed(counts)}"
     return [f"{words} (searching: {source})." if len(said) > 1 else f"{words}." for source, words in said.items()]
 
 

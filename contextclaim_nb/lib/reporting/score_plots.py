@@ -57,7 +57,7 @@ def _sweep_notes(saved: Saved, scores: pd.DataFrame) -> list[str]:
         f"Judge: {', '.join(scores['model'].unique())}.",
         *snippet_notes(scores),
         *failed,
-        *credibility_notes(saved, scores["context"]),
+        *credibility_notes(saved, scores),
     ]
 
 

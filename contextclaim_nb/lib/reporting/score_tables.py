@@ -228,7 +228,7 @@ def _judged(saved: Saved, stage: str) -> pd.DataFrame:
 def rave_table2(saved: Saved) -> Table:
     scores, votes = _judged(saved, "rave"), saved.scores("votes")
     scores = scores[scores["paper_model"] != SMALL_JUDGE]
-    notes = [*_ranking_notes(saved, scores), *credibility_notes(saved), *[VOTES_NOTE] * (not votes.empty)]
+    notes = [*_ranking_notes(saved, scores), *credibility_notes(saved, scores), *[VOTES_NOTE] * (not votes.empty)]
     scores = scores if votes.empty else votes if scores.empty else pd.concat([scores, votes])
     return _score_table(saved, scores, saved.published("RAVE", "2"), *notes)
 
@@ -236,7 +236,7 @@ def rave_table2(saved: Saved) -> Table:
 def rave_small_model(saved: Saved) -> Table:
     scores = _judged(saved, "rave")
     scores = scores[scores["paper_model"] == SMALL_JUDGE]
-    notes = [*_ranking_notes(saved, scores), *credibility_notes(saved)]
+    notes = [*_ranking_notes(saved, scores), *credibility_notes(saved, scores)]
     return _score_table(saved, scores, saved.published("RAVE", "sec4.2.3"), *notes)
 
 
@@ -256,7 +256,7 @@ def rave_table3(saved: Saved) -> Table:
         rave = scores["f1"].where(scores["method"] == "RAVE")
         same_run = [scores[name] for name in ("stage", "model", "dataset", "split")]
         scores["f1_delta_vs_RAVE"] = scores["f1"] - rave.groupby(same_run).transform("first")
-    notes = ["ΔF1 is the row's F1 less RAVE's.", *_ranking_notes(saved, scores), *credibility_notes(saved)]
+    notes = ["ΔF1 is the row's F1 less RAVE's.", *_ranking_notes(saved, scores), *credibility_notes(saved, scores)]
     return _score_table(saved, scores, saved.published("RAVE", "3"), *notes)
 
 # %% ../../../nbs/lib/reporting/score_tables.ipynb #bc466351
