@@ -88,7 +88,7 @@ def test_the_small_judge_has_a_table_of_its_own(results):
 
 
 def test_ablations_are_measured_from_rave_and_caveats_appear_only_when_true(results):
-    snippets = pd.DataFrame({"dataset": "ct22", "tier": ["a", "b"], "credibility": [1, 0.5], "source": "index"})
+    snippets = pd.DataFrame({"dataset": "ct22", "tier": ["a", "b"], "credibility": [1, 0.5], "source": "local index"})
     frames = {judge("RAVE"): answered(TEN, TEN["gold"])}
     for counts, limited in [([5, 5], False), ([5, 0], True)]:
         if limited:
