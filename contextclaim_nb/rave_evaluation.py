@@ -423,6 +423,9 @@ def dev_conditions(experiment: Experiment) -> list[Condition]:
         splits = [(name, "dev") for name in profile.data.names[: None if judge.speeches else 1]]
         splits += [(profile.data.posts, split) for split in ("train", "dev_test") if judge.audit]
         rows = pd.concat(split_rows(experiment, *split, profile.rave.rows.dev) for split in splits)
+        # The prompt shows its examples with their labels, so they cannot test the judge.
+        shown = [text for text, _ in few_shot_examples(experiment, profile.data.posts)]
+        rows = rows[~((rows["split"] == "train") & rows["text"].isin(shown))]
         conditions.append(
             Condition(judge.model_copy(update={"calibrate": False}), "Text-only", Method("nothing"), rows, "Text-only")
         )

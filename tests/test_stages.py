@@ -17,7 +17,7 @@ from contextclaim_nb.lib.core.errors import ContextClaimError, InputError, Servi
 from contextclaim_nb.lib.core.experiment import Experiment
 from contextclaim_nb.lib.core.files import shipped
 from contextclaim_nb.lib.core.store import freeze
-from contextclaim_nb.rave_evaluation import main_conditions, run_conditions
+from contextclaim_nb.rave_evaluation import dev_conditions, few_shot_examples, main_conditions, run_conditions
 from contextclaim_nb.summarization import add_context
 
 SMALL = ["data.rows={train=6, dev=2, dev_test=2, test=2}", "rave.rows={posts=4, speeches=2}", "seeds=[42]"]
@@ -176,6 +176,16 @@ def test_a_threshold_is_fitted_on_dev_with_the_same_prompt_and_reported_beside_t
     train = load_claims("sample_posts").query("split == 'train'")
     shown = train[train["text"].map(lambda text: " ".join(text.split()) in prefix)]
     assert "Count digits." in prefix and sorted(shown["gold"]) == [0, 1]
+
+
+def test_the_audit_leaves_out_the_examples_whose_labels_the_judge_sees(open_experiment):
+    def audited(examples):
+        experiment = open_experiment("rave.judges.main.audit=true", "rave.rows.dev=8", f"rave.examples={examples}")
+        [condition] = dev_conditions(experiment)
+        return set(condition.rows["text"]), {text for text, _ in few_shot_examples(experiment, "sample_posts")}
+
+    (every, _), (kept, shown) = audited(0), audited(2)
+    assert len(shown) == 2 and shown < every and kept == every - shown
 
 
 def test_the_error_analysis_plans_only_the_models_that_it_reads(tmp_path):
