@@ -124,6 +124,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'contextclaim_nb/cli/estimate.py'),
                                               'contextclaim_nb.cli.estimate._costs': ( 'cli/estimate.html#_costs',
                                                                                        'contextclaim_nb/cli/estimate.py'),
+                                              'contextclaim_nb.cli.estimate._errors_to_label': ( 'cli/estimate.html#_errors_to_label',
+                                                                                                 'contextclaim_nb/cli/estimate.py'),
                                               'contextclaim_nb.cli.estimate._failed': ( 'cli/estimate.html#_failed',
                                                                                         'contextclaim_nb/cli/estimate.py'),
                                               'contextclaim_nb.cli.estimate._rave': ( 'cli/estimate.html#_rave',

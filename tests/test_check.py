@@ -66,6 +66,12 @@ def test_recorded_replies_need_no_work_in_an_empty_folder(open_experiment, tmp_p
     assert (decisions_left(), decisions_left(record), decisions_left(record, "rave.examples=2")) == (2, 0, 2)
 
 
+@pytest.mark.parametrize(("cap", "calls"), [("all", 6 + 3 + 3), (4, 4 + 3 + 3), (1, 3)])
+def test_the_estimate_caps_the_errors_to_label_for_each_system_and_dataset(open_experiment, cap, calls):
+    work = work_left(open_experiment(f"errors.rows={cap}"), ["09_error_analysis"])
+    assert [item.count for item in work if item.what == "kinds of error"] == [calls]
+
+
 def test_every_model_of_the_wrong_kind_is_listed(open_experiment):
     wrong = [f"{key}=sentence-transformers/all-MiniLM-L6-v2" for key in ("ner.model", "nli.model", "chat.small.model")]
     problems, _ = check.check(open_experiment(*wrong), ["04_summarization"])

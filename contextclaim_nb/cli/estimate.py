@@ -4,6 +4,7 @@
 __all__ = []
 
 # %% ../../nbs/cli/estimate.ipynb #ea029022
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -145,14 +146,19 @@ def _rave(scope: Scope) -> Iterator[Work]:
             yield Work("RAVE's decisions", "chat", condition.judge.chat, left, tokens, 10)
 
 
+def _errors_to_label(experiment: Experiment) -> int:
+    posts = experiment_posts(experiment)["split"].str.endswith("test").sum()
+    tested = [posts, *rave_test_rows(experiment)["dataset"].value_counts()]  # by each system, on each dataset
+    cap = experiment.profile.errors.rows
+    return sum(min(math.ceil(ERROR_RATE * rows), rows if cap is None else cap) for rows in tested)
+
+
 def work_left(experiment: Experiment, notebooks: Sequence[str]) -> list[Work]:
     scope = Scope(replace(experiment, dry=True), notebooks)
     work = [*_contextclaim(scope), *_rave(scope)]
     if scope.runs(9, "table10", "error_kinds") and not (experiment.out / "results/stats/errors.csv").exists():
-        tested = (experiment_posts(experiment)["split"].str.endswith("test")).sum() + len(rave_test_rows(experiment))
-        work.append(
-            Work("kinds of error", "chat", experiment.profile.errors.chat, int(ERROR_RATE * tested), PROMPT_TOKENS, 10)
-        )
+        chat = experiment.profile.errors.chat
+        work.append(Work("kinds of error", "chat", chat, _errors_to_label(experiment), PROMPT_TOKENS, 10))
     return [item for item in work if item.count]
 
 # %% ../../nbs/cli/estimate.ipynb #2ed6af6a
