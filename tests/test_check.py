@@ -6,11 +6,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from contextclaim_nb.cli import check
+from contextclaim_nb.cli import check, main
 from contextclaim_nb.cli.estimate import work_left
+from contextclaim_nb.data import experiment_posts
+from contextclaim_nb.lib.core.files import read_json
 from contextclaim_nb.lib.core.hardware import choose_hardware
 from contextclaim_nb.lib.core.record import write_record
 from contextclaim_nb.rave_evaluation import main_conditions, run_conditions
+from contextclaim_nb.summarization import add_context
 
 
 @pytest.fixture
@@ -64,6 +67,38 @@ def test_recorded_replies_need_no_work_in_an_empty_folder(open_experiment, tmp_p
     write_record(first.store, tmp_path / "record")
     record = f"record={tmp_path / 'record'}"
     assert (decisions_left(), decisions_left(record), decisions_left(record, "rave.examples=2")) == (2, 0, 2)
+
+
+def test_a_record_counts_its_replies_before_the_searches_but_only_for_the_same_inputs(open_experiment, tmp_path):
+    def left(*settings, out="empty"):
+        experiment = open_experiment(*small, f"record={record}", *settings, out=out)
+        work = work_left(experiment, ["04_summarization", "07_rave_evaluation"])
+        return [sum(item.count for item in work if item.what == what) for what in ("summaries", "RAVE's decisions")]
+
+    small = ['rave.judges.main={methods=["RAVE"], speeches=false}', "rave.rows.posts=2"]
+    small += [f"data.rows.{split}=2" for split in ("train", "dev", "dev_test", "test")]
+    first, record = open_experiment(*small), tmp_path / "record"
+    add_context(first, experiment_posts(first), "summary")
+    run_conditions(first, "rave", main_conditions(first))
+    main.record(first.out, record)
+    assert left() == [3, 2]  # the other posts name no entity
+    main.record(first.out, record, "demo", settings=small)
+    assert left() == [0, 0] and not (tmp_path / "empty").exists()
+
+    corpus, prompt = tmp_path / "corpus.jsonl", tmp_path / "rave.jinja"
+    corpus.write_text('{"title": "Rent", "text": "What a tenant pays."}')
+    prompt.write_text("Is {{ claim }} verifiable?")
+    for change in ("retrieval.max_extracts=1", "contexts.summary.max_words=20", f"search.wikipedia.corpus={corpus}"):
+        assert left(change) == [3, 0], change
+    for change in ("rave.k=1", "rave.hits=1", "rave.examples=2", f"prompts.rave={prompt}", "search.web.service=serper"):
+        assert left(change) == [0, 2], change
+
+    # Once the searches have run, each prompt is looked up, whatever the counts say.
+    calls = first.store.root.glob("calls/chat/*/*.json")
+    all_but_entities = [path for path in calls if read_json(path)["request"]["task"] != "fill"]
+    for path in [*all_but_entities, *record.glob("chat-*")]:
+        path.unlink()
+    assert left(out="out") == [3, 2]
 
 
 @pytest.mark.parametrize(("cap", "calls"), [("all", 6 + 3 + 3), (4, 4 + 3 + 3), (1, 3)])

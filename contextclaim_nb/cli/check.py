@@ -126,12 +126,10 @@ def _probes(experiment: Experiment, work: Sequence[Work]) -> Iterator[Probe]:
 
 # %% ../../nbs/cli/check.ipynb #8f67ffc2
 def _recorded(experiment: Experiment, work: Sequence[Work]) -> str:
-    "A prompt that holds search results cannot be looked up in the record before the searches have run."
-    folder, chats = experiment.profile.record, experiment.profile.chat
-    models = sorted({chats[item.name].model for item in work if item.kind == "chat"})
+    folder, models = experiment.profile.record, sorted({chat.model for chat in experiment.profile.chat.values()})
     counts = {model: len(read_record(record_file(folder, "chat", model))) for model in models} if folder else {}
     held = ", ".join(f"{count:,} of {model}" for model, count in counts.items() if count)
-    later = " Prompts that hold search results are counted above until the searches have run."
+    later = "\nUntil the searches have run, how many more are needed is an estimate."
     later *= any(item.kind == "search" for item in work)
     return f"\nRecorded replies, which need no work: {held}.{later}" * bool(held)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from ..ablations import alpha_conditions, domains, k_conditions, signal_conditions, transfer_runs
+from .recorded_counts import at_most_recorded, decisions_key, summaries_key
 from ..cross_validation import fold_runs
 from ..data import experiment_posts, rave_test_rows
 from ..encoder_training import EncoderRun, pending_encoders
@@ -51,6 +52,7 @@ class Work:
     count: int  # calls, or examples to train on
     tokens_in: int = 0  # for each call
     tokens_out: int = 0
+    key: str = ""  # under which a record notes the count
 
 
 def _failed(results: Iterable[object]) -> int:
@@ -96,18 +98,20 @@ def _contextclaim(scope: Scope) -> Iterator[Work]:
     names |= {run.context for run in EncoderRun.grid(experiment) if scope.runs(5, "table4", "tuning")}
     read = {name: each for name, each in profile.contexts.items() if each.enabled and (name in names or scope.has(4))}
     if any(each.kind not in ("file", "empty") for each in read.values()) or scope.runs(3, "table6"):
-        left = _failed(retrieve(experiment, posts["clean"].tolist()))
-        yield Work("tagging", "model", profile.ner.model, left)
-        yield Work("Wikipedia searches", "search", profile.retrieval.search, left * SEARCHES_PER_TEXT)
-        yield Work("embeddings", "model", profile.embedder, left)
+        unsearched = _failed(retrieve(experiment, posts["clean"].tolist()))
+        yield Work("tagging", "model", profile.ner.model, unsearched)
+        yield Work("Wikipedia searches", "search", profile.retrieval.search, unsearched * SEARCHES_PER_TEXT)
+        yield Work("embeddings", "model", profile.embedder, unsearched)
     seen = set()
     for name, context in read.items():
         request = context.kind, context.chat, context.max_words, context.max_tokens
         if context.is_written and request not in seen:  # a shuffled context reads the summaries of its twin
             seen.add(request)
             left = int((add_context(experiment, posts, name)["status"] != "ok").sum())
+            key = summaries_key(experiment, name, posts) if profile.record else ""
+            left = at_most_recorded(experiment, key, left) if unsearched else left
             written = min(context.max_tokens, context.max_words)
-            yield Work("summaries", "chat", context.chat, left, PROMPT_TOKENS + EXTRACT_TOKENS, written)
+            yield Work("summaries", "chat", context.chat, left, PROMPT_TOKENS + EXTRACT_TOKENS, written, key)
             yield Work("NLI", "model", profile.nli.model, left * scope.runs(4, "figure3"))
     yield from (Work("training", "training", run["model"], run["examples"]) for run in untrained)
 
@@ -142,8 +146,10 @@ def _rave(scope: Scope) -> Iterator[Work]:
         yield Work("embeddings", "model", experiment.profile.embedder, left)
         for condition in with_evidence(experiment, conditions):
             left = int((judged(experiment, condition)["status"] != "ok").sum())
+            key = decisions_key(experiment, condition) if experiment.profile.record else ""
+            left = at_most_recorded(experiment, key, left) if _failed(condition.rows["_evidence"]) else left
             tokens = PROMPT_TOKENS + condition.method.k * SNIPPET_TOKENS
-            yield Work("RAVE's decisions", "chat", condition.judge.chat, left, tokens, 10)
+            yield Work("RAVE's decisions", "chat", condition.judge.chat, left, tokens, 10, key)
 
 
 def _errors_to_label(experiment: Experiment) -> int:
@@ -160,6 +166,12 @@ def work_left(experiment: Experiment, notebooks: Sequence[str]) -> list[Work]:
         chat = experiment.profile.errors.chat
         work.append(Work("kinds of error", "chat", chat, _errors_to_label(experiment), PROMPT_TOKENS, 10))
     return [item for item in work if item.count]
+
+
+def counts_to_record(experiment: Experiment, notebooks: Sequence[str]) -> dict[str, int]:
+    "How many replies are missing for each context and each of RAVE's conditions."
+    scope = Scope(replace(experiment, dry=True), notebooks)
+    return {item.key: item.count for item in (*_contextclaim(scope), *_rave(scope)) if item.key}
 
 # %% ../../nbs/cli/estimate.ipynb #2ed6af6a
 def _training_speeds() -> dict[str, float]:

@@ -194,12 +194,25 @@ def freeze(
 def record(
     folder: Annotated[Path, typer.Argument(help="A run's output folder.")],
     out: Annotated[Path, _option("DIR", "The record's folder. Default: replies.")] = Path("replies"),
+    profile: Annotated[
+        str, _option("NAME|FILE", "The run's profile. With it, --check can count the replies before any search.")
+    ] = "",
+    data_dir: DataDir = None,
+    settings: Annotated[list[str] | None, _option("KEY=VALUE...", "The run's changes to it.", "--set")] = None,
 ) -> None:
     "Add a run's replies to a record that holds no source text, to reuse with --set record=DIR."
     from contextclaim_nb.lib.core.record import write_record
     from contextclaim_nb.lib.core.store import Store
 
     print(f"{write_record(Store(folder / 'store'), out):,} replies are recorded in {out}")
+    if profile:
+        from contextclaim_nb.cli.estimate import counts_to_record
+        from contextclaim_nb.cli.recorded_counts import write_counts
+        from contextclaim_nb.cli.scope import choose_notebooks
+        from contextclaim_nb.lib.core.experiment import Experiment
+
+        experiment = Experiment.open(profile, data_dir, folder, [*(settings or []), f"record={out.resolve()}"])
+        write_counts(out, counts_to_record(experiment, choose_notebooks([], [])))
 
 
 @app.command()

@@ -56,6 +56,12 @@ def read_record(path: Path) -> Json:
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"The record {path} is damaged: {error}.", "Restore it or remove it.") from error
 
+
+def write_entries(path: Path, entries: Json) -> None:
+    lines = [{"contextclaim_record": RECORD_FORMAT}, *sorted(entries.items())]
+    with atomic(path) as partial:
+        partial.write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
+
 # %% ../../../nbs/lib/core/record.ipynb #016d12ce
 def write_record(store: Store, folder: Path) -> int:
     "Add the store's replies to the record in `folder`, and return how many of them it then holds."
@@ -67,9 +73,7 @@ def write_record(store: Store, folder: Path) -> int:
     if not found:
         raise InputError(f"{store.root} holds no replies.", "Give the output folder of a run.")
     for path, entries in found.items():
-        lines = [{"contextclaim_record": RECORD_FORMAT}, *sorted((entries | read_record(path)).items())]
-        with atomic(path) as partial:
-            partial.write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
+        write_entries(path, entries | read_record(path))
     return sum(map(len, found.values()))
 
 

@@ -206,6 +206,20 @@ def source_name(experiment: Experiment, source: Sources) -> str:
     parts = source_parts(experiment, source)
     return " and ".join(_function_name(part) if callable(part) else _pinned(experiment, part)["name"] for part in parts)
 
+# %% ../../../nbs/lib/retrievers/search.ipynb #3f47f7cb
+def _identity(experiment: Experiment, part: str | SearchSettings) -> Json:
+    "What a source's hits for a query depend on."
+    options = {"url_prefix", "engines", "language", "country"}
+    changed = _settings(experiment, part).model_dump(include=options, exclude_defaults=True)
+    return {"source": _pinned(experiment, part)["identity"], **changed}
+
+
+def local_identities(experiment: Experiment, name: str) -> list[Json]:
+    "The identity of each source of the profile's `[search.<name>]`, or none if any of them is a server."
+    parts = [part for part in source_parts(experiment, name) if isinstance(part, str)]
+    local = all(isinstance(_source(experiment, part), LocalSource) for part in parts)
+    return [_identity(experiment, part) for part in parts if local]
+
 # %% ../../../nbs/lib/retrievers/search.ipynb #c72b404d
 Answer = list[Hit] | Failure
 
@@ -217,9 +231,7 @@ def _stored_search(
         for position, found in enumerate(_source(experiment, part).search([item["query"] for item in requests], hits)):
             yield position, found if isinstance(found, Failure) else [asdict(hit) for hit in found]
 
-    options = {"url_prefix", "engines", "language", "country"}
-    common = {"source": _pinned(experiment, part)["identity"], "hits": hits}
-    common |= _settings(experiment, part).model_dump(include=options, exclude_defaults=True)
+    common = _identity(experiment, part) | {"hits": hits}
     plain = [plain_query(query) for query in queries]
     asked = list(dict.fromkeys(filter(None, plain)))
     replies = experiment.store.calls("search", [common | {"query": query} for query in asked], fetch, "searching")
