@@ -7,7 +7,7 @@ __all__ = ['clean_text', 'load_claims']
 import html
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import combinations
 from pathlib import Path
 
@@ -123,6 +123,7 @@ def length_counts(claims: pd.DataFrame) -> pd.DataFrame:
     return claims.assign(words=words).groupby(["dataset", "split", "gold", "words"]).size().reset_index(name="n")
 
 # %% ../nbs/01_data.ipynb #0bcc7871
+@lru_cache(maxsize=2**14)  # cross-validation asks again for each fold, seed and system
 def same_text(text: str) -> str:
     "Equal for texts that differ only in links, case and punctuation."
     return re.sub(r"\W+", "", clean_text(text).casefold())
